@@ -1,0 +1,16 @@
+from .analysis.scrub import layer_scrub as layer_scrub
+from .decoders.base import Decoder as Decoder
+from .decoders.baselines import Blind as Blind
+from .decoders.continuation import Continuation as Continuation
+from .decoders.continuation import FirstTokenOnly as FirstTokenOnly
+from .errors import ParascopeError as ParascopeError
+from .lens.activations import Activations as Activations
+from .lens.boundaries import BoundaryRule as BoundaryRule
+from .lens.documents import Document as Document
+from .lens.interventions import Ablate as Ablate
+from .lens.interventions import Add as Add
+from .lens.interventions import Inject as Inject
+from .lens.interventions import Intervention as Intervention
+from .lens.interventions import Patch as Patch
+from .lens.scope import Scope as Scope
+from .scoring.cosine import Embedder as Embedder

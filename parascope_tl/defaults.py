@@ -1,0 +1,5 @@
+"""Default model names, kept apart so that the command line can show them without loading torch."""
+
+MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDER = "sentence-transformers/all-mpnet-base-v2"

@@ -1,0 +1,1 @@
+"""The model behind a `Scope`: hook points, interventions, sampling, documents and activations."""

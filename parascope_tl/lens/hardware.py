@@ -1,0 +1,58 @@
+"""Which device and type to use, and how much fits on it."""
+
+import psutil
+import torch
+
+from ..errors import ParascopeError
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def pick_device(device: str | torch.device | None = None) -> torch.device:
+    best = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    if device is None:
+        return best or torch.device("cpu")
+    available = ["cpu", *([best.type] if best else [])]
+    if str(device).partition(":")[0] not in available:
+        raise ParascopeError(f"The device {str(device)!r} is not available. Use one of {available}.")
+    return torch.device(device)
+
+
+def pick_dtype(device: torch.device, dtype: str | torch.dtype | None = None) -> torch.dtype:
+    """bfloat16 where the hardware has it. Never float16 unasked: Gemma's residuals overflow it."""
+    if isinstance(dtype, torch.dtype):
+        return dtype
+    if dtype is None:
+        return torch.bfloat16 if _has_bfloat16(device) else torch.float32
+    if dtype not in DTYPES:
+        raise ParascopeError(f"Unknown dtype {dtype!r}. Use one of {list(DTYPES)}.")
+    return DTYPES[dtype]
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def length_groups(lengths: list[int], device: torch.device, most_rows: int | None = None) -> list[list[int]]:
+    """Indices, longest first, in groups that are worth one padded forward pass."""
+    # A CPU is saturated by small passes, so there padding costs more than another pass does.
+    most_tokens, most_padding = (1024, 48) if device.type == "cpu" else (16384, 4096)
+    groups: list[list[int]] = []
+    width = padding = 0
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        padding += width - lengths[index]
+        rows = len(groups[-1]) if groups else 0
+        if not groups or rows == most_rows or (rows + 1) * width > most_tokens or padding > most_padding:
+            groups.append([])
+            width, padding = lengths[index], 0
+        groups[-1].append(index)
+    return groups

@@ -1,0 +1,220 @@
+"""`Scope`: a TransformerLens model that writes, reads and captures in batches."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import einops
+import torch
+from transformer_lens.model_bridge import TransformerBridge
+from transformers import AutoTokenizer
+
+from ..defaults import MODEL
+from ..errors import ParascopeError, loading, require_positive
+from . import inputs as checked
+from . import model_classes, sampling
+from .activations import Activations, Row
+from .boundaries import BoundaryRule, as_rule
+from .capture import capture, require_finite
+from .documents import Document, find_paragraphs
+from .hardware import pick_device, pick_dtype
+from .hook_points import Layers, Sites
+from .hooks import Hook
+from .inputs import Inputs
+from .positions import At, has_key_axis
+from .provenance import ModelIdentity
+from .recording import BoundaryRecorder
+from .runner import Runner
+from .sampling import Generation, Observer, Sampling
+from .text import Codec
+
+DOCUMENT_TOKENS = 512
+
+
+class Scope:
+    """Wraps a TransformerBridge or a HookedTransformer, which stays usable as `scope.model`.
+
+    TransformerLens alters its tokenizer, so an untouched one is loaded from the same place. Pass `tokenizer`
+    to use your own. `boundary` is the rule that cuts texts into paragraphs.
+    """
+
+    def __init__(self, model: Any, *, tokenizer: Any = None, boundary: str | BoundaryRule = "paragraph") -> None:
+        backend = model_classes.wrap(model, tokenizer)
+        self.model = model
+        self.boundary = as_rule(boundary)
+        self.tokenizer = backend.tokenizer
+        self.codec = Codec(self.tokenizer, backend.generation_config.bos_token_id)
+        self.runner = Runner(backend)
+        model.eval()
+        backend.root.eval()
+
+    @classmethod
+    def load(
+        cls,
+        name: str | Path = MODEL,
+        *,
+        device: str | torch.device | None = None,
+        dtype: str | torch.dtype | None = None,
+        boundary: str | BoundaryRule = "paragraph",
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+    ) -> Self:
+        """Boot a bridge on the unprocessed weights of a hub model or a folder."""
+        name, device, rule = str(name), pick_device(device), as_rule(boundary)
+        dtype = pick_dtype(device, dtype)
+        source = {"revision": revision, "trust_remote_code": trust_remote_code}
+        with loading("model", name):
+            tokenizer = AutoTokenizer.from_pretrained(name, **source)
+            model = TransformerBridge.boot_transformers(name, device=device, dtype=dtype, **source)
+        return cls(model, tokenizer=tokenizer, boundary=rule)
+
+    @property
+    def n_layers(self) -> int:
+        return self.model.cfg.n_layers
+
+    @property
+    def identity(self) -> ModelIdentity:
+        return self.runner.backend.identity()
+
+    def sites(self, sites: Sites = None, layers: Layers = None) -> list[str]:
+        """Hook names by name, pattern ('blocks.*.hook_mlp_out') or name within a block ('attn.hook_z').
+
+        With no `sites`, the residual stream: the embedding, then the state after each layer.
+        """
+        return self.runner.points.select(sites, layers)
+
+    @contextmanager
+    def hooks(self, *hooks: Hook) -> Iterator[Self]:
+        """Apply interventions and plain (name, function) hooks, in order, to every call inside the block."""
+        with self.runner.hooked(hooks):
+            yield self
+
+    def generate(
+        self,
+        prompts: Inputs,
+        *,
+        hooks: Sequence[Hook] = (),
+        stop: str | BoundaryRule | None = None,
+        **settings: Any,
+    ) -> list[Generation]:
+        """Continue texts or token lists as they are. `settings` are the fields of `Sampling`."""
+        return self._generate(
+            checked.as_list(prompts), hooks, Sampling(stop=as_rule(stop) if stop else None, **settings)
+        )
+
+    def write(
+        self, prompts: str | Sequence[str], *, chat: bool = True, hooks: Sequence[Hook] = (), **settings: Any
+    ) -> list[Document]:
+        """Answer prompts through the chat template or, with `chat=False`, continue them."""
+        return self._write(prompts, chat, hooks, settings)
+
+    def write_and_capture(
+        self,
+        prompts: str | Sequence[str],
+        sites: Sites = None,
+        *,
+        layers: Layers = None,
+        chat: bool = True,
+        **settings: Any,
+    ) -> tuple[list[Document], Activations]:
+        """`write` and `capture` in one pass. A document with no text has no rows."""
+        names = self.sites(sites, layers)
+        if settings.get("samples", 1) != 1 or any(map(has_key_axis, names)):
+            raise ParascopeError("For several samples or attention patterns, call write and then capture.")
+        recorder = BoundaryRecorder(self.runner, names, self.boundary)
+        documents = self._write(prompts, chat, (), settings, recorder)
+        rows = [row for index, own in enumerate(documents) for row in checked.boundary_rows(index, own)]
+        keys = [(row.document, row.position + 1 - documents[row.document].prompt_length) for row in rows]
+        # A paragraph that opens with a character split over tokens is recognised too late to be recorded.
+        late = [(key, row) for key, row in zip(keys, rows, strict=True) if key not in recorder.kept]
+        if late:
+            again = self.capture([documents[r.document] for _, r in late], names, at=[[r.position] for _, r in late])
+            recorder.kept |= {key: {name: again[name][n, 0] for name in names} for n, (key, _) in enumerate(late)}
+        vectors = {
+            name: require_finite(name, torch.stack([recorder.kept[key][name] for key in keys]))
+            for name in (names if rows else [])
+        }
+        return documents, self._activations(vectors, rows, documents)
+
+    def read(self, prompt: str, text: str, *, chat: bool = True) -> Document:
+        """The Document in which the model answered `prompt` with `text`."""
+        document = self._document(prompt, self._prompt_tokens(prompt, chat), self.codec.encode_part(text), None)
+        if not document.paragraphs:
+            raise ParascopeError("The text is blank, so it has no boundary. Pass at least one paragraph.")
+        checked.token_lists([document], self.codec, self.model.cfg)
+        return document
+
+    def capture(
+        self,
+        inputs: Inputs,
+        sites: Sites = None,
+        *,
+        at: At | None = None,
+        layers: Layers = None,
+        hooks: Sequence[Hook] = (),
+        batch_size: int | None = None,
+        progress: bool = True,
+    ) -> Activations:
+        """One row per boundary of each Document or, with `at`, one row per input. Hooks act first."""
+        require_positive(batch_size=batch_size)
+        items, names = checked.as_list(inputs), self.sites(sites, layers)
+        tokens = checked.token_lists(items, self.codec, self.model.cfg)
+        rows = checked.rows_to_capture(items, tokens, at)
+        wanted: list[list[int]] = [[] for _ in items]
+        for row in rows:
+            wanted[row.document] += row.positions
+        return self._activations(capture(self.runner, tokens, wanted, names, hooks, batch_size, progress), rows, items)
+
+    def _generate(
+        self,
+        prompts: Sequence[Any],
+        hooks: Sequence[Hook],
+        settings: Sampling,
+        observer: Observer | None = None,
+    ) -> list[Generation]:
+        tokens = checked.token_lists(prompts, self.codec, self.model.cfg, settings.max_tokens)
+        eos = self.runner.backend.eos_tokens()
+        return sampling.generate(self.runner, self.codec, eos, tokens, settings, hooks, observer)
+
+    def _write(
+        self,
+        prompts: str | Sequence[str],
+        chat: bool,
+        hooks: Sequence[Hook],
+        settings: dict[str, Any],
+        observer: Observer | None = None,
+    ) -> list[Document]:
+        texts = checked.as_list(prompts)
+        starts = [self._prompt_tokens(prompt, chat) for prompt in texts]
+        room = max(1, self.model.cfg.n_ctx - max(map(len, starts)))
+        settings.setdefault("max_tokens", min(DOCUMENT_TOKENS, room))
+        chosen = Sampling(**settings)
+        return [
+            self._document(texts[index // chosen.samples], starts[index // chosen.samples], own.tokens, own.finish)
+            for index, own in enumerate(self._generate(starts, hooks, chosen, observer))
+        ]
+
+    def _prompt_tokens(self, prompt: str, chat: bool) -> list[int]:
+        if not isinstance(prompt, str) or (chat and not prompt.strip()):
+            raise ParascopeError(f"The prompt {prompt!r:.60} is empty or not text. Pass the user's message.")
+        return self.codec.encode_chat(prompt) if chat else self.codec.encode(prompt) or [self.codec.start]
+
+    def _document(self, prompt: str, start: list[int], reply: list[int], finish: str | None) -> Document:
+        ending = reply[-1:] if finish == "eos" else []
+        pieces = self.codec.pieces(reply[: len(reply) - len(ending)])
+        every_piece = self.codec.pieces(start) + pieces + self.codec.pieces(ending)
+        paragraphs = find_paragraphs(pieces, self.boundary, len(start))
+        return Document(prompt, "".join(pieces), start + reply, every_piece, len(start), paragraphs, finish)
+
+    def _activations(self, vectors: dict[str, torch.Tensor], rows: list[Row], items: Sequence[Any]) -> Activations:
+        tensors = {
+            site: einops.rearrange(flat, "(row position) ... -> row position ...", row=len(rows))
+            for site, flat in vectors.items()
+        }
+        documents = {index: item for index, item in enumerate(items) if isinstance(item, Document)}
+        return Activations(tensors, rows, self.identity, documents)
+
+    def __repr__(self) -> str:
+        weight = next(self.runner.backend.root.parameters())
+        return f"Scope({self.model.cfg.model_name}, {self.n_layers} layers, {weight.dtype} on {weight.device})"

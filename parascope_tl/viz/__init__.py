@@ -1,0 +1,1 @@
+"""Views, plots and reports, made from plain text and tables."""

@@ -1,0 +1,74 @@
+"""Figures from tables."""
+
+import io
+import textwrap
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.text import Text
+
+# Okabe and Ito's colours, which stay apart for colour-blind readers.
+COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
+
+
+class Plot(Figure):
+    """A figure that displays in Jupyter without pyplot, and never reads a label as mathematics."""
+
+    def png(self) -> bytes:
+        for text in self.findobj(Text):
+            text.set_parse_math(False)
+        buffer = io.BytesIO()
+        self.savefig(buffer, format="png", dpi=130)
+        return buffer.getvalue()
+
+    _repr_png_ = png
+
+
+def panels(count: int, columns: int = 2, height: float = 3.5, **sharing: bool) -> tuple[Plot, list[Axes]]:
+    columns = min(columns, count)
+    rows = -(-count // columns)
+    figure = Plot(figsize=(max(7.0, 5.2 * columns), height * rows + 0.4), layout="constrained")
+    grid = list(figure.subplots(rows, columns, squeeze=False, **sharing).flat)  # type: ignore[call-overload]
+    for axes in grid:
+        axes.spines[["top", "right"]].set_visible(False)
+    for unused in grid[count:]:
+        unused.remove()
+    return figure, grid[:count]
+
+
+def curves(table: pd.DataFrame, x: str, line: str, panel: str, x_label: str, y_label: str) -> Plot:
+    """`mean` with its `low` to `high` band against `x`; also `best` and a line at `mark` if there are such."""
+    figure, grid = panels(table[panel].nunique(), sharey=True)
+    for axes, (title, part) in zip(grid, table.groupby(panel, sort=False), strict=True):
+        for colour, (label, curve) in zip(COLOURS, part.groupby(line, sort=False), strict=False):
+            axes.plot(curve[x], curve["mean"], color=colour, marker=".", label=f"{label}: mean, 95% interval")
+            axes.fill_between(curve[x], curve["low"], curve["high"], color=colour, alpha=0.2, linewidth=0)
+            if "best" in curve:
+                axes.plot(curve[x], curve["best"], ":", color=colour, label=f"best of {curve['n'].max()}")
+        if "mark" in part and part["mark"].notna().any():
+            mark = part["mark"].max()
+            axes.axvline(mark, color="grey", linestyle="--", linewidth=1, label=f"switch at {mark:g}")
+        axes.set_title(textwrap.fill(str(title), 60), fontsize=10)
+        axes.set(xlabel=x_label, ylabel=y_label)
+        axes.legend(fontsize=7.5, frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.22), ncols=2)
+    return figure
+
+
+def violins(table: pd.DataFrame, by: str, scores: Sequence[str], summaries: Sequence[pd.DataFrame]) -> Plot:
+    """The spread of each score for each value of `by`, with the mean and interval from its summary."""
+    names = list(table[by].unique())
+    figure, grid = panels(len(scores), height=0.8 + 0.38 * len(names), sharey=True)
+    for axes, score, summary in zip(grid, scores, summaries, strict=True):
+        spreads = [table.loc[table[by] == name, score].dropna() for name in names]
+        axes.violinplot(spreads, range(len(names)), orientation="horizontal", widths=0.9, showextrema=False)
+        means = summary.set_index(by).loc[names]
+        errors = np.abs(means[["low", "high"]].T.to_numpy() - means["mean"].to_numpy())
+        axes.errorbar(means["mean"], range(len(names)), xerr=errors, fmt="k.", capsize=3)
+        axes.set_xlabel(f"{score} with the true paragraph (dot: mean, 95% interval)")
+        axes.set_yticks(range(len(names)), names)
+        axes.grid(axis="x", alpha=0.3)
+    grid[0].invert_yaxis()
+    return figure

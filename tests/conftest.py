@@ -1,0 +1,78 @@
+from functools import cache
+
+import pytest
+import tiny
+import transformer_lens
+import transformers
+from hypothesis import HealthCheck, settings
+from reference import Reference
+
+import parascope_tl as pt
+from parascope_tl.defaults import SMALL_MODEL
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    max_examples=25,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+transformers.logging.disable_progress_bar()
+
+MODEL_CLASSES = ["bridge", *(["hooked"] if "HookedTransformer" in vars(transformer_lens) else [])]
+
+
+@pytest.fixture(scope="session")
+def folder_of(tmp_path_factory):
+    return cache(lambda family, seed=0: tiny.save_model(family, tmp_path_factory.mktemp(family), seed))
+
+
+@pytest.fixture(scope="session", params=list(tiny.FAMILIES))
+def family(request):
+    return request.param
+
+
+@pytest.fixture(scope="session", params=[pytest.param(name, marks=pytest.mark.model_class) for name in MODEL_CLASSES])
+def model_class(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def load(model_class, folder_of):
+    """Makes a Scope that no other test shares."""
+
+    def fresh(family):
+        if model_class == "hooked":
+            return pt.Scope(tiny.load_hooked(family, folder_of(family)))
+        return pt.Scope.load(folder_of(family), device="cpu", dtype="float32")
+
+    return fresh
+
+
+@pytest.fixture(scope="session")
+def scope(load, family):
+    """Each family in each model class."""
+    return load(family)
+
+
+@pytest.fixture(scope="session")
+def reference(folder_of, family):
+    return Reference(folder_of(family))
+
+
+@pytest.fixture(scope="session")
+def llama(folder_of):
+    """For what does not depend on the family or class."""
+    return pt.Scope.load(folder_of("llama"), device="cpu", dtype="float32")
+
+
+@pytest.fixture(scope="session")
+def embedder(tmp_path_factory):
+    return pt.Embedder(tiny.save_embedder(tmp_path_factory.mktemp("embedder")), "cpu")
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return pt.Scope.load(SMALL_MODEL, device="cpu", dtype="float32")

@@ -1,0 +1,68 @@
+import shutil
+
+import pandas as pd
+import pytest
+
+import parascope_tl as pt
+from parascope_tl.viz import plots
+from parascope_tl.viz.report import Report
+from parascope_tl.viz.views import BOUNDARY_MARK, bundle, sample_view, token_view
+
+MARKUP = ["</script>", "<bos>", "<img src=x>", "<!--<script>", "&amp;", "<script>window.ran=1</script>"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not chromium:
+        pytest.skip("needs Chromium")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
+
+
+@pytest.fixture
+def shown(browser):
+    """The text that a page shows offline, once it is known to have fetched and run nothing."""
+
+    def text_of(html, views):
+        page, trouble = browser.new_context(offline=True).new_page(), []
+        page.on("request", lambda request: request.url.startswith("data:") or trouble.append(request.url))
+        page.on("pageerror", lambda error: trouble.append(error))
+        page.set_content(html)
+        if views:
+            page.locator(".colored-tokens").nth(views - 1).wait_for(timeout=20_000)
+        assert not trouble
+        assert page.evaluate("window.ran") is None
+        assert page.locator("img[src=x], bos").count() == 0
+        return page.inner_text("body").replace("\xa0", " ")
+
+    return text_of
+
+
+def test_notebook_views_show_markup_as_text(shown, llama):
+    document = llama.read(MARKUP[2], "\n\n".join(MARKUP))
+    tokens = shown(token_view(MARKUP, range(len(MARKUP)))._repr_html_(), views=1)
+    paragraphs = shown(document._repr_html_(), views=0)
+    assert all(text in tokens and text in paragraphs for text in MARKUP)
+    assert shown(document.show()._repr_html_(), views=1).count(BOUNDARY_MARK) == len(MARKUP)
+
+
+def test_a_report_shows_markup_as_text_and_holds_the_bundle_once(shown):
+    hostile = " ".join(MARKUP)
+    curve = pd.DataFrame({"x": [0, 1], "mean": 0.5, "low": 0.4, "high": 0.6, "line": r"$\bad$", "panel": hostile})
+    report = Report(hostile)
+    report.section(hostile, hostile)
+    report.table(pd.DataFrame({hostile: [hostile]}))
+    report.figure("curve", plots.curves(curve, "x", "line", "panel", "x", "y"), hostile)
+    report.view(token_view(MARKUP))
+    report.view(sample_view([[[(hostile, 0.5), ("", -0.5)]]], ("Outer", [hostile]), ("Inner", ["0"])))
+    assert len(report.html()) < 1.5 * len(bundle())
+    text = shown(report.html(), views=3)
+    assert [text.count(markup) >= 9 for markup in MARKUP] == [True] * len(MARKUP)
+
+
+def test_scores_must_match_the_tokens():
+    with pytest.raises(pt.ParascopeError, match="2 tokens and 1 scores"):
+        token_view(["a", "b"], [1.0])

@@ -1,0 +1,160 @@
+"""Tiny random models of real architectures, saved in the hub's file layout."""
+
+import json
+
+import torch
+import transformers as hf
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+SPECIAL = ["<eos>", "<bos>", "<|im_start|>", "<|im_end|>"]
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+TRAINING_TEXT = [
+    "The tide rises twice a day.\n\nThe moon pulls the sea.\n\n**Trucks**\n\nThey are loud.",
+    "Write about the sea, then about trucks.\n\n",
+    "\n\n",
+]
+# Llama 3 and Qwen let punctuation take the newlines that follow it.
+MERGING_SPLIT = r" ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
+def make_tokenizer(style="split", adds_bos=False):
+    """A tokenizer whose blank line is 'split' (GPT-2), 'merged' (Llama 3) or 'whole' (Gemma)."""
+    core = Tokenizer(models.BPE(byte_fallback=style == "whole"))
+    if style == "whole":
+        core.pre_tokenizer = pre_tokenizers.Sequence(
+            [pre_tokenizers.Split(Regex("\n+"), "isolated"), pre_tokenizers.Metaspace(prepend_scheme="never")]
+        )
+        core.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+        core.train_from_iterator(TRAINING_TEXT, trainers.BpeTrainer(vocab_size=100, show_progress=False))
+        core = _with_byte_tokens(core)
+    else:
+        byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=style == "split")
+        split = [pre_tokenizers.Split(Regex(MERGING_SPLIT), "isolated")] if style == "merged" else []
+        core.pre_tokenizer = pre_tokenizers.Sequence([*split, byte_level])
+        core.decoder = decoders.ByteLevel()
+        trainer = trainers.BpeTrainer(
+            vocab_size=330,
+            initial_alphabet=byte_level.alphabet(),
+            special_tokens=SPECIAL,
+            show_progress=False,
+        )
+        core.train_from_iterator(TRAINING_TEXT, trainer)
+    if adds_bos:
+        core.post_processor = processors.TemplateProcessing(single="<bos> $A", special_tokens=[("<bos>", 1)])
+    tokenizer = hf.PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<eos>", pad_token="<eos>", bos_token="<bos>"
+    )
+    tokenizer.chat_template = ("<bos>" if adds_bos else "") + CHAT_TEMPLATE
+    return tokenizer
+
+
+def _with_byte_tokens(core):
+    state = json.loads(core.to_str())
+    names = [*SPECIAL, *(f"<0x{byte:02X}>" for byte in range(256)), *state["model"]["vocab"]]
+    state["model"]["vocab"] = {name: index for index, name in enumerate(names)}
+    core = Tokenizer.from_str(json.dumps(state))
+    core.add_special_tokens(SPECIAL)
+    return core
+
+
+GROUPED = {"num_key_value_heads": 2, "head_dim": 8, "intermediate_size": 48}
+WINDOWED = {**GROUPED, "sliding_window": 4, "query_pre_attn_scalar": 8}
+ALTERNATING = ["sliding_attention", "full_attention", "sliding_attention"]
+FAMILIES = {
+    "llama": (hf.LlamaConfig, GROUPED, ("merged", True)),
+    "qwen3": (hf.Qwen3Config, GROUPED, ("merged", False)),
+    "gemma2": (hf.Gemma2Config, {**WINDOWED, "attn_logit_softcapping": 2.0}, ("whole", True)),
+    "gemma3": (hf.Gemma3TextConfig, {**WINDOWED, "layer_types": ALTERNATING}, ("whole", True)),
+    "gpt2": (hf.GPT2Config, {}, ("split", False)),
+    "neox": (hf.GPTNeoXConfig, {"intermediate_size": 48}, ("split", False)),
+}
+
+
+def save_model(family, folder, seed=0, context=512):
+    config_class, options, tokenizer_style = FAMILIES[family]
+    tokenizer = make_tokenizer(*tokenizer_style)
+    config = config_class(
+        vocab_size=len(tokenizer),
+        hidden_size=32,
+        num_hidden_layers=3,
+        num_attention_heads=4,
+        max_position_embeddings=context,
+        initializer_range=0.2,
+        bos_token_id=1,
+        eos_token_id=0,
+        pad_token_id=None,
+        **options,
+    )
+    torch.manual_seed(seed)
+    model = hf.AutoModelForCausalLM.from_config(config)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # norms start as the identity, which would hide a misplaced one
+            parameter.data += 0.3 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def load_hooked(family, folder, process=False):
+    """The saved model as a HookedTransformer, whose own loader knows only published sizes."""
+    from transformer_lens import HookedTransformer, HookedTransformerConfig
+    from transformer_lens.pretrained import weight_conversions
+
+    plain = hf.AutoModelForCausalLM.from_pretrained(folder)
+    rotary = {"positional_embedding_type": "rotary", "rotary_dim": 8, "rotary_base": 10000}
+    llama = rotary | {
+        "normalization_type": "RMS",
+        "final_rms": True,
+        "gated_mlp": True,
+        "n_key_value_heads": 2,
+        "act_fn": "silu",
+        "eps": 1e-6,
+    }
+    gemma = llama | {
+        "act_fn": "gelu_pytorch_tanh",
+        "use_normalization_before_and_after": True,
+        "use_local_attn": True,
+        "window_size": 4,
+        "attn_types": ["local", "global", "local"],
+    }
+    converter, options = {
+        "llama": ("llama", llama),
+        "qwen3": ("qwen3", llama | {"use_qk_norm": True}),
+        "gemma2": ("gemma", gemma | {"attn_scores_soft_cap": 2.0, "output_logits_soft_cap": 30.0}),
+        "gemma3": (
+            "gemma",
+            gemma | {"use_qk_norm": True, "rotary_base": 1000000, "rotary_base_local": 10000},
+        ),
+        "gpt2": ("gpt2", {"act_fn": "gelu_new", "d_mlp": 128}),
+        "neox": ("neox", rotary | {"rotary_dim": 2, "act_fn": "gelu", "parallel_attn_mlp": True}),
+    }[family]
+    sizes = {"n_layers": 3, "d_model": 32, "d_head": 8, "n_heads": 4, "d_mlp": 48, "n_ctx": 512}
+    config = HookedTransformerConfig(
+        **sizes | options,
+        d_vocab=plain.config.vocab_size,
+        model_name=folder,
+        original_architecture=type(plain).__name__,
+        device="cpu",
+    )
+    model = HookedTransformer(config, hf.AutoTokenizer.from_pretrained(folder))
+    weights = getattr(weight_conversions, f"convert_{converter}_weights")(plain, config)
+    steps = ("fold_ln", "center_writing_weights", "center_unembed", "fold_value_biases")
+    model.load_and_process_state_dict(weights, **dict.fromkeys(steps, process))
+    return model
+
+
+def save_embedder(folder, seed=0):
+    """A sentence-transformers model that reads at most 64 tokens."""
+    from sentence_transformers import SentenceTransformer
+
+    tokenizer = make_tokenizer(adds_bos=True)
+    tokenizer.chat_template, tokenizer.model_max_length = None, 64
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 24}
+    hf.BertModel(hf.BertConfig(vocab_size=len(tokenizer), **sizes)).save_pretrained(folder / "bert")
+    tokenizer.save_pretrained(folder / "bert")
+    SentenceTransformer(str(folder / "bert"), device="cpu").save(str(folder / "model"), create_model_card=False)
+    return str(folder / "model")
