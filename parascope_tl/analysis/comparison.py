@@ -1,0 +1,33 @@
+"""Several decoders on the same rows, each scored against the true paragraphs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+from tqdm.auto import tqdm
+
+from ..decoders.base import Decoder
+from ..errors import ParascopeError
+from ..lens.activations import Activations
+
+
+def decode_all(decoders: Sequence[Decoder], acts: Activations, **settings: Any) -> pd.DataFrame:
+    """One row per method, paragraph and sample, with its `reference` and `candidate`."""
+    names = [decoder.name for decoder in decoders]
+    if not names or len(set(names)) < len(names):
+        raise ParascopeError(f"Pass decoders with different names, not {names}. Set `decoder.name` to rename one.")
+    truths = list(zip(acts.rows, acts.paragraphs, strict=True))
+    return pd.DataFrame(
+        {
+            "method": decoder.name,
+            "document": row.document,
+            "paragraph": row.paragraph,
+            "tokens": truth.n_tokens,
+            "sample": sample,
+            "reference": truth.text,
+            "candidate": text,
+        }
+        for decoder in tqdm(decoders, desc="decoders", unit="decoder", disable=not settings.get("progress", True))
+        for (row, truth), texts in zip(truths, decoder.decode(acts, **settings), strict=True)
+        for sample, text in enumerate(texts)
+    )

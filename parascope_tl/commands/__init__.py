@@ -1,0 +1,1 @@
+"""What each subcommand and experiment script runs. Only `options` loads without torch."""

@@ -1,0 +1,1 @@
+"""Prompts, chat models, and the corpus with its activations."""

@@ -1,0 +1,1 @@
+"""Ways to guess a paragraph: ParaScopes, baselines and controls, behind one interface."""

@@ -1,0 +1,55 @@
+"""The interface that every decoder, baseline and control has."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from ..errors import ParascopeError
+from ..lens.activations import Activations
+from ..lens.hooks import Hook
+from ..lens.provenance import require_sites
+from ..lens.scope import Scope
+
+BLANK = "\n\n"
+
+
+class Decoder(ABC):
+    """Guesses the paragraph that follows each row. Subclass it and write `guess` to add your own."""
+
+    name: str
+    sites: Sequence[str] = ()
+    """The hook points that it reads."""
+    sees_truth: bool = False
+    """Whether it looks at the paragraph that it is meant to guess."""
+
+    def decode(self, acts: Activations, **settings: Any) -> list[list[str]]:
+        """Each row's samples. `settings` are `samples`, `temperature`, `max_tokens`, `seed` and so on."""
+        if not len(acts):
+            raise ParascopeError("There are no rows to decode. Pass activations with at least one.")
+        require_sites(self.sites, acts.sites, self.name, "the capture")
+        if self.sites and len(acts.rows[0].positions) != 1:
+            raise ParascopeError(f"{self.name} reads one position per row. Capture with a single `at`.")
+        return self.guess(acts, **settings)
+
+    @abstractmethod
+    def guess(self, acts: Activations, **settings: Any) -> list[list[str]]: ...
+
+    def __repr__(self) -> str:
+        return f"<{self.name}>"
+
+
+def blank_prompt(scope: Scope, blank: str = BLANK) -> list[int]:
+    return [scope.codec.start, *scope.codec.encode_part(blank)]
+
+
+def write_paragraphs(
+    scope: Scope, prompts: Sequence[Sequence[int]], hooks: Sequence[Hook] = (), **settings: Any
+) -> list[list[str]]:
+    """Each prompt's samples, up to the end of a paragraph."""
+    generations = scope.generate(prompts, hooks=hooks, **{"stop": scope.boundary} | settings)
+    return per_row([generation.text for generation in generations], len(prompts))
+
+
+def per_row(texts: Sequence[str], rows: int) -> list[list[str]]:
+    samples = len(texts) // rows
+    return [list(texts[start : start + samples]) for start in range(0, len(texts), samples)]

@@ -1,0 +1,1 @@
+"""Probes from activations to embeddings."""

@@ -1,0 +1,1 @@
+"""Scores of decoded text, and their statistics."""

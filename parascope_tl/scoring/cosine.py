@@ -1,0 +1,70 @@
+"""Sentence embeddings, and the cosine between texts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import einops
+import pandas as pd
+import torch
+from jaxtyping import Bool, Float
+from sentence_transformers import SentenceTransformer
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ..defaults import EMBEDDER
+from ..errors import ParascopeError, loading
+from ..lens.capture import bar_options
+from ..lens.cpu_linear import fast_linears
+from ..lens.hardware import length_groups, pick_device
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    vectors: Float[Tensor, "text width"]
+    """Of unit length, on the CPU."""
+    truncated: Bool[Tensor, " text"]
+    """Which texts were longer than the model reads."""
+
+
+class Embedder:
+    """Any sentence-transformers model, with no instruction prompt."""
+
+    def __init__(self, name: str = EMBEDDER, device: str | torch.device | None = None) -> None:
+        self.name, self.device = name, pick_device(device)
+        with loading("embedder", name):
+            self.model = SentenceTransformer(name, device=str(self.device), model_kwargs={"dtype": torch.float32})
+
+    def embed(self, texts: Sequence[str], progress: bool = True) -> Embeddings:
+        if isinstance(texts, str) or not len(texts):
+            raise ParascopeError("There is no list of texts to embed. Pass a list with at least one.")
+        places = {text: place for place, text in enumerate(dict.fromkeys(texts))}
+        unique, limit = list(places), self.model.max_seq_length
+        lengths = [len(ids) for ids in self.model.tokenizer(unique, verbose=False)["input_ids"]]
+        read = [min(length, limit) for length in lengths]
+        vectors: dict[int, Tensor] = {}
+        with (
+            fast_linears(self.model, repack=len(unique) > 32),
+            tqdm(total=sum(read), desc="embedding", unit="token", **bar_options(progress)) as bar,
+        ):
+            for group in length_groups(read, self.device):
+                vectors |= zip(group, self._encode([unique[place] for place in group]), strict=True)
+                bar.update(sum(read[place] for place in group))
+        order = [places[text] for text in texts]
+        return Embeddings(torch.stack([vectors[place] for place in order]), torch.tensor(lengths)[order] > limit)
+
+    def cosine(self, references: Sequence[str], candidates: Sequence[str]) -> pd.DataFrame:
+        """For each pair, `cosine`, and `truncated` if the embedder cut either text short."""
+        if len(references) != len(candidates):
+            raise ParascopeError(f"There are {len(references)} references and {len(candidates)} candidates. Pair them.")
+        both = self.embed([*references, *candidates])
+        first, second = both.vectors.chunk(2)
+        return pd.DataFrame(
+            {
+                "cosine": einops.einsum(first, second, "pair width, pair width -> pair").double().numpy(),
+                "truncated": einops.reduce(both.truncated, "(side pair) -> pair", "any", side=2).numpy(),
+            }
+        )
+
+    def _encode(self, texts: list[str]) -> Float[Tensor, "text width"]:
+        options = {"normalize_embeddings": True, "convert_to_tensor": True, "show_progress_bar": False}
+        return self.model.encode(texts, prompt="", batch_size=len(texts), **options).cpu()

@@ -1,0 +1,89 @@
+import json
+from dataclasses import replace
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import save_file
+
+import parascope_tl as pt
+
+
+@pytest.fixture(scope="module")
+def acts(llama):
+    return llama.capture([llama.read("A", "One.\n\nTwo."), llama.read("B", "Three.\n\nFour.")])
+
+
+@pytest.mark.parametrize("key", [slice(2, None), [2, 3], torch.tensor([False, False, True, True]), [-2, -1]])
+def test_rows_keep_their_origin_through_slicing(acts, key):
+    part = acts[key]
+    assert [(row.document, row.paragraph) for row in part.rows] == [(1, 0), (1, 1)]
+    assert [paragraph.text for paragraph in part.paragraphs] == ["Three.", "Four."]
+    assert torch.equal(part.values, acts.values[2:])
+
+
+def test_slicing_by_site(acts):
+    assert torch.equal(acts[acts.sites[::-1]].values, acts.values.flip(1))
+    assert torch.equal(acts[1:, "*.hook_resid_post"].values, acts.values[1:, 1:])
+    with pytest.raises(pt.ParascopeError, match=r"hook_mlp_out.*holds"):
+        acts["blocks.0.hook_mlp_out"]
+
+
+def test_joining_separate_captures_keeps_each_rows_document(llama, acts):
+    joined = pt.Activations.concatenate([acts, llama.capture(llama.read("C", "Five."))])
+    assert [paragraph.text for paragraph in joined.paragraphs] == ["One.", "Two.", "Three.", "Four.", "Five."]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_saving_keeps_everything_and_values_beyond_float16(acts, tmp_path, dtype):
+    large = replace(acts, tensors={site: (acts[site] + 1e5).to(dtype) for site in acts.sites[::-1]})[1:]
+    large.save(tmp_path / "a.safetensors")
+    loaded = pt.Activations.load(tmp_path / "a.safetensors")
+    assert torch.equal(loaded.values, large.values)
+    assert loaded.values.min() > 9e4
+    for name in ("sites", "rows", "documents", "model"):
+        assert getattr(loaded, name) == getattr(large, name)
+
+
+def test_bad_files_are_refused_by_name(acts, tmp_path):
+    path = tmp_path / "bad.safetensors"
+    acts.save(path)
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(pt.ParascopeError, match=r"bad\.safetensors is truncated"):
+        pt.Activations.load(path)
+    save_file({}, path, {"manifest": json.dumps({"format": "parascope-tl/activations", "version": 99})})
+    with pytest.raises(pt.ParascopeError, match=r"version 99.*Upgrade"):
+        pt.Activations.load(path)
+    save_file({"weight": torch.ones(1)}, path)
+    with pytest.raises(pt.ParascopeError, match="not a parascope-tl activations"):
+        pt.Activations.load(path)
+
+
+def test_values_needs_one_position_and_equal_widths(llama):
+    with pytest.raises(pt.ParascopeError, match="one position"):
+        _ = llama.capture([[5, 6]], at=[0, 1]).values
+
+
+def test_a_model_is_the_same_in_any_class_or_type(scope, family, folder_of):
+    other = pt.Scope.load(folder_of(family), device="cpu", dtype="bfloat16")
+    acts = scope.capture([[5, 6]], at=-1)
+    assert len(pt.Continuation(other).decode(acts, max_tokens=2)) == 1
+
+
+def test_other_weights_are_refused_with_both_named(acts, folder_of):
+    other = pt.Scope.load(folder_of("llama", seed=1))
+    with pytest.raises(pt.ParascopeError) as error:
+        pt.Continuation(other).decode(acts)
+    assert folder_of("llama") in str(error.value)
+    assert folder_of("llama", seed=1) in str(error.value)
+
+
+def test_processed_weights_are_refused(load, family, model_class, folder_of):
+    scope = load(family)
+    acts = scope.capture([[5, 6]], at=-1)
+    if model_class == "hooked":
+        scope = pt.Scope(tiny.load_hooked(family, folder_of(family), process=True))
+    else:
+        scope.model.enable_compatibility_mode(disable_warnings=True)
+    with pytest.raises(pt.ParascopeError, match=r"\(unprocessed.*\(processed"):
+        pt.Continuation(scope).decode(acts)
