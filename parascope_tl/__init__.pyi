@@ -1,8 +1,11 @@
 from .analysis.scrub import layer_scrub as layer_scrub
+from .data.corpus import Corpus as Corpus
+from .data.corpus_writer import write_corpus as write_corpus
 from .decoders.base import Decoder as Decoder
 from .decoders.baselines import Blind as Blind
 from .decoders.continuation import Continuation as Continuation
 from .decoders.continuation import FirstTokenOnly as FirstTokenOnly
+from .decoders.tae import TAE as TAE
 from .errors import ParascopeError as ParascopeError
 from .lens.activations import Activations as Activations
 from .lens.boundaries import BoundaryRule as BoundaryRule
@@ -13,4 +16,6 @@ from .lens.interventions import Inject as Inject
 from .lens.interventions import Intervention as Intervention
 from .lens.interventions import Patch as Patch
 from .lens.scope import Scope as Scope
+from .maps.fitting import fit_probe as fit_probe
+from .maps.probe import Probe as Probe
 from .scoring.cosine import Embedder as Embedder

@@ -3,3 +3,6 @@
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDER = "sentence-transformers/all-mpnet-base-v2"
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+BLEURT = "lucadiliello/BLEURT-20"
+PASSAGES = "HuggingFaceFW/fineweb-edu"

@@ -76,3 +76,16 @@ def embedder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smol():
     return pt.Scope.load(SMALL_MODEL, device="cpu", dtype="float32")
+
+
+@pytest.fixture(scope="session")
+def corpus(llama, tmp_path_factory):
+    """Each prompt ends in a word that decides what the two paragraphs say."""
+    texts = [
+        (f"{number} {word}", f"{first}\n\n{second}")
+        for number in range(25)
+        for word, (first, second) in tiny.STORIES.items()
+    ]
+    return pt.write_corpus(
+        llama, texts, tmp_path_factory.mktemp("corpus"), layers=range(3), test=0.2, validation=0.2, shard_size=40
+    )

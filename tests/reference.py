@@ -35,8 +35,7 @@ class Reference:
             lambda _, __, out: (function(out[0]), *out[1:]) if isinstance(out, tuple) else function(out)
         )
 
-    @torch.no_grad()
-    def run(self, tokens, edits=(), read=()):
+    def run(self, tokens, edits=(), read=(), grad=False):
         """Logits and the `read` sites. An edit is (site, position, function of that position's vector)."""
         seen = {}
 
@@ -44,12 +43,12 @@ class Reference:
             def edit(state):
                 state = state.clone()
                 if position < state.shape[1]:
-                    state[0, position] = function(state[0, position])
+                    state[0, position] = function(state[0, position].clone())
                 return state
 
             return edit
 
-        with ExitStack() as stack:
+        with torch.set_grad_enabled(grad), ExitStack() as stack:
             for site, position, function in edits:
                 stack.enter_context(self._hook(site, editor(position, function)))
             for site in read:

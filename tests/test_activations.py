@@ -78,6 +78,14 @@ def test_other_weights_are_refused_with_both_named(acts, folder_of):
     assert folder_of("llama", seed=1) in str(error.value)
 
 
+def test_a_fine_tune_of_the_queries_alone_is_another_model(acts, folder_of):
+    tuned = pt.Scope.load(folder_of("llama"), dtype="float32")
+    for block in tuned.model.blocks:
+        block.attn.q.weight.data += 0.05
+    with pytest.raises(pt.ParascopeError, match="cannot be used with"):
+        pt.Continuation(tuned).decode(acts)
+
+
 def test_processed_weights_are_refused(load, family, model_class, folder_of):
     scope = load(family)
     acts = scope.capture([[5, 6]], at=-1)

@@ -1,11 +1,13 @@
 import json
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pandas as pd
 import pytest
+import tiny
 from filelock import FileLock
 
 from parascope_tl.cli import main
@@ -81,3 +83,62 @@ def test_help_does_not_load_torch():
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "--quick" in output
     assert output.strip().endswith("False")
+
+
+def test_score_keeps_the_other_columns_and_summarises_each_method(embedder, tmp_path, capsys):
+    (tmp_path / "in.csv").write_text(
+        "My table\nID;Method;Reference;Candidate\n007;same;The sea;The sea\nNA;blank;Moon;\n"
+    )
+    main(["score", str(tmp_path / "in.csv"), "--out", str(tmp_path / "out.jsonl"), "--embedder", embedder.name])
+    same, blank = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    assert (same["ID"], blank["ID"], blank["candidate"]) == ("007", "NA", "")
+    assert blank["cosine"] < same["cosine"] == pytest.approx(1, abs=1e-5)
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["method", "same", "blank"]
+
+
+def test_the_stages_give_what_the_whole_experiment_gives(flags, folder_of, embedder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    encoder = ["--encoder", shutil.copytree(tiny.save_embedder(tmp_path / "e", seed=1), "encoder")]
+    stories = [
+        {"prompt": f"{n} {word}", "text": "\n\n".join(own * 3 for own in story)}
+        for n in range(9)
+        for word, story in tiny.STORIES.items()
+    ]
+    pd.DataFrame(stories).to_csv("texts.csv", index=False)
+    corpus = ["--texts", "texts.csv", "--documents", "27", "--test", "0.3", "--validation", "0.2"]
+    autoencoder = [*encoder, "--autoencoder-model", folder_of("gpt2"), "--autoencoder-tokens", "12"]
+    decoding = ["--test-documents", "3", "--max-tokens", "12", "--cheats", "5"]
+    monkeypatch.setattr(sys, "argv", ["paragraph_decoding.py", *flags, *corpus, *autoencoder, *decoding])
+    runpy.run_path(str(ROOT / "experiments/paragraph_decoding.py"), run_name="__main__")
+    assert {path.name for path in Path("out").iterdir()} >= OUTPUTS | {"violins-filtered.png"}
+
+    main(["corpus", "--model", folder_of("llama"), *corpus, "--out", "corpus"])
+    main(["autoencoder", "corpus", *autoencoder, "--out", "ae"])
+    main(["probe", "corpus", *encoder, "--out", "probe"])
+    main(["probe", "corpus", *encoder, "--context-only", "--out", "control"])
+    main(
+        [
+            "decode",
+            "corpus",
+            "--probe",
+            "probe",
+            "--context-probe",
+            "control",
+            "--autoencoder",
+            "ae",
+            *decoding,
+            "--out",
+            "d.jsonl",
+        ]
+    )
+    main(["score", "d.jsonl", "--embedder", embedder.name, "--specificity", "--out", "s.jsonl"])
+    main(["report", "s.jsonl", "--out", "staged"])
+    whole = pd.read_csv("out/results.csv")
+    pd.testing.assert_frame_equal(pd.read_csv("staged/results.csv"), whole)
+    assert {"first token only", "TAE, shuffled", "context probe", "previous paragraph"} < set(whole.method)
+    assert set(whole.rows) == {"filtered", "unfiltered"}
+
+
+def test_the_encoder_may_not_be_the_scoring_embedder(flags, embedder):
+    with pytest.raises(SystemExit, match="flatter"):
+        main(["paragraph-decoding", *flags, "--encoder", embedder.name])

@@ -1,9 +1,20 @@
+import json
+
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.spatial
 import scipy.stats
+import sentencepiece
+import tiny
+import torch
+from safetensors.torch import save_file
 from sentence_transformers import SentenceTransformer
+from transformers import RemBertConfig, RemBertForSequenceClassification
 
+from parascope_tl.analysis.results import paired_differences
+from parascope_tl.scoring.bleurt import Bleurt
+from parascope_tl.scoring.planning import cosine_and_specificity, lookahead
 from parascope_tl.scoring.statistics import mean_interval
 
 
@@ -23,3 +34,82 @@ def test_the_interval_agrees_with_scipy_and_widens_for_groups():
     # Copies within a document are no new evidence.
     assert mean_interval(values.repeat(5), np.arange(200).repeat(5)) == pytest.approx(mean_interval(values))
     assert np.isnan(mean_interval([1.0, 2.0], [0, 0]).low)
+
+
+class Lookup:
+    """An embedder whose cosines are given."""
+
+    def cosine(self, references, candidates):
+        near = {("one", "g1"): 0.5, ("two", "g1"): 0.4, ("short", "g1"): 0.9, ("two", "g2"): 0.1, ("one", "g2"): 0.0}
+        return pd.DataFrame({"cosine": [near.get(pair, 0.3) for pair in zip(references, candidates, strict=True)]})
+
+
+def test_specificity_compares_with_the_later_long_paragraphs_of_the_same_document():
+    table = pd.DataFrame(
+        {
+            "document": [0, 0, 0, 0, 1],
+            "paragraph": [0, 1, 2, 3, 0],
+            "tokens": [30, 30, 2, 30, 30],
+            "reference": ["one", "two", "short", "four", "other"],
+            "candidate": ["g1", "g2", "g3", "g4", "g5"],
+        }
+    )
+    scores = cosine_and_specificity(table, Lookup())
+    np.testing.assert_array_equal(scores.specific, [1, 0, 0, np.nan, np.nan])
+    np.testing.assert_array_equal(scores.chance, [1 / 3, 1 / 2, 1 / 2, np.nan, np.nan])
+
+
+def test_lookahead_reads_the_cheat_curve():
+    curve = {0: 0.1, 1: 0.2, 5: 0.6, 10: 0.7}
+    assert [lookahead(score, curve) for score in (0.0, 0.2, 0.4, 0.65, 0.9)] == pytest.approx([0, 1, 3, 7.5, np.inf])
+
+
+def test_pairing_finds_a_small_steady_gain():
+    base = np.random.default_rng(0).normal(size=50)
+    parts = [
+        pd.DataFrame({"method": m, "document": range(50), "paragraph": 0, "cosine": base + gain})
+        for m, gain in [("a", 0.01), ("b", 0), ("c", 0)]
+    ]
+    assert list(paired_differences(pd.concat(parts), "cosine", "b").verdict) == ["above", "not told apart"]
+
+
+def test_bleurt_loads_the_published_layout(tmp_path):
+    with (tmp_path / "spm.model").open("wb") as file:
+        sentences = iter(tiny.TRAINING_TEXT[0].split("\n\n"))
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=sentences,
+            model_writer=file,
+            vocab_size=34,
+            hard_vocab_limit=False,
+            control_symbols="[CLS],[SEP]",
+            minloglevel=2,
+        )
+    sizes = {
+        "vocab_size": 40,
+        "hidden_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "intermediate_size": 16,
+        "initializer_range": 0.5,
+    }
+    torch.manual_seed(0)
+    plain = RemBertForSequenceClassification(RemBertConfig(**sizes, input_embedding_size=8, num_labels=1)).eval()
+    weights = {
+        name.replace("rembert.", "bleurt.").replace("embedding_hidden_mapping_in", "embedding_projection"): weight
+        for name, weight in plain.state_dict().items()
+    }
+    save_file(weights | {"bleurt.embeddings.position_ids": torch.arange(512)[None]}, tmp_path / "model.safetensors")
+    published = {"model_type": "bleurt", "embedding_size": 8, "id2label": {"0": "LABEL_0"}}
+    (tmp_path / "config.json").write_text(json.dumps(sizes | published))
+
+    pairs = [("The tide rises.", "The moon"), ("sea", ""), ("a day " * 400, "loud")]
+    scores = Bleurt(str(tmp_path), "cpu").score(*zip(*pairs, strict=True))
+    pieces = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / "spm.model"))
+    for (reference, candidate), found in zip(pairs, scores.bleurt, strict=True):
+        second = [*pieces.encode(candidate), pieces["[SEP]"]]
+        first = [pieces["[CLS]"], *pieces.encode(reference)[: 510 - len(second)], pieces["[SEP]"]]
+        segments = torch.tensor([[0] * len(first) + [1] * len(second)])
+        assert found == pytest.approx(
+            plain(torch.tensor([first + second]), token_type_ids=segments).logits.item(), abs=1e-4
+        )
+    assert list(scores.bleurt_truncated) == [False, False, True]

@@ -158,3 +158,10 @@ def save_embedder(folder, seed=0):
     tokenizer.save_pretrained(folder / "bert")
     SentenceTransformer(str(folder / "bert"), device="cpu").save(str(folder / "model"), create_model_card=False)
     return str(folder / "model")
+
+
+STORIES = {
+    "sea": ("The tide rises.", "The moon pulls."),
+    "trucks": ("Trucks are loud!", "They go 99 km"),
+    "tea": ("Hot, green?", "A cup a day"),
+}

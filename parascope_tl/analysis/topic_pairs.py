@@ -64,8 +64,8 @@ def write_pairs(
             contexts[index] = draft.tokens[: draft.paragraphs[places[index]].boundary + 1]
     written = {}
     if contexts:
-        settings = {"temperature": 0.0, "max_tokens": max_tokens, "stop": scope.boundary}
-        written = dict(zip(contexts, scope.generate(list(contexts.values()), **settings), strict=True))  # type: ignore[arg-type]
+        greedy = scope.generate(list(contexts.values()), temperature=0.0, max_tokens=max_tokens, stop=scope.boundary)
+        written = dict(zip(contexts, greedy, strict=True))
     documents = []
     for index, (prompt, opening, topic, given) in enumerate(sides):
         if not (text := given or written[index].text):

@@ -1,8 +1,7 @@
 """What the commands share: loading the model, and an experiment's output folder."""
 
-import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,21 +9,50 @@ from typing import Any
 
 import pandas as pd
 
-from ..files.atomic import atomic_path, write_json_lines, write_text
+from ..errors import ParascopeError
+from ..files.atomic import write_bytes, write_json_lines, write_text
+from ..files.cache import digest
 from ..files.folders import exclusive, require_same_settings
 from ..files.formats import Format
 from ..files.tables import write_csv
+from ..lens.boundaries import BoundaryRule
 from ..lens.scope import Scope
 from ..viz.report import Report
-from .options import Experiment, UsesModel
+from .options import Experiment, Loading
 
 FORMAT = Format("run", 1)
 
 
-def load_scope(options: UsesModel) -> Scope:
-    return Scope.load(
-        options.model, device=options.device, dtype=options.dtype, trust_remote_code=options.trust_remote_code
-    )
+def load_scope(options: Loading, model: str, boundary: str | BoundaryRule = "paragraph") -> Scope:
+    trust = options.trust_remote_code
+    return Scope.load(model, device=options.device, dtype=options.dtype, boundary=boundary, trust_remote_code=trust)
+
+
+def cache_beside(output: Path) -> Path:
+    return output.parent / ".cache"
+
+
+def require_json_lines(output: Path) -> None:
+    if output.suffix.lower() != ".jsonl" or output.is_dir():
+        raise ParascopeError(f"The output is JSON Lines, so name a file that ends in .jsonl, not {output}.")
+
+
+def numbers(table: pd.DataFrame, columns: Sequence[str], source: Path) -> pd.DataFrame:
+    """The table with these columns as numbers."""
+    try:
+        return table.assign(**{column: pd.to_numeric(table[column]) for column in columns})
+    except (KeyError, ValueError, TypeError) as error:
+        raise ParascopeError(
+            f"{source} needs numbers in the columns {', '.join(columns)} ({error}). `decode` and `score` write them."
+        ) from None
+
+
+def save_report(folder: Path, report: Report, results: pd.DataFrame) -> None:
+    write_csv(folder / "results.csv", results)
+    for name, png in report.figures.items():
+        write_bytes(folder / f"{name}.png", png)
+    write_text(folder / "report.html", report.html())
+    print(f"Report: {folder / 'report.html'}")
 
 
 @dataclass(frozen=True)
@@ -36,13 +64,8 @@ class Run:
         report.section("Settings", repr(scope))
         report.table(pd.DataFrame({"option": list(self.settings), "value": map(str, self.settings.values())}))
         FORMAT.save_manifest(self.folder / "config.json", {"options": self.settings, "model": asdict(scope.identity)})
-        write_csv(self.folder / "results.csv", results)
         write_json_lines(self.folder / "samples.jsonl", records(samples))
-        for name, png in report.figures.items():
-            with atomic_path(self.folder / f"{name}.png") as scratch:
-                scratch.write_bytes(png)
-        write_text(self.folder / "report.html", report.html())
-        print(f"Report: {self.folder / 'report.html'}")
+        save_report(self.folder, report, results)
 
 
 def records(table: pd.DataFrame) -> list[dict[str, Any]]:
@@ -55,8 +78,7 @@ def experiment(options: Experiment) -> Iterator[Run]:
     """Hold the output folder. One that has the results of other settings is refused."""
     settings = json.loads(json.dumps(asdict(options), default=str))
     del settings["out"]
-    digest = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:6]
-    folder = options.out or Path("runs") / f"{options.module}-{digest}"
+    folder = options.out or Path("runs") / f"{options.module}-{digest(settings)[:6]}"
     config = folder / "config.json"
     with exclusive(folder):
         stored = FORMAT.load_manifest(config)["options"] if config.exists() else settings

@@ -1,6 +1,7 @@
 """`parascope-tl demo`."""
 
 from math import ceil
+from typing import Any
 
 import pandas as pd
 
@@ -31,17 +32,17 @@ _PROMPTS = [
 
 def run(options: Demo) -> None:
     require_positive(samples=options.samples, max_tokens=options.max_tokens, scrub_depths=options.scrub_depths)
-    shared = {"temperature": options.temperature, "seed": options.seed}
-    decoding = shared | {"samples": options.samples, "max_tokens": options.max_tokens}
+    shared: dict[str, Any] = {"temperature": options.temperature, "seed": options.seed}
+    decoding: dict[str, Any] = shared | {"samples": options.samples, "max_tokens": options.max_tokens}
     with experiment(options) as output:
-        scope = load_scope(options)
+        scope = load_scope(options, options.model)
         embedder = Embedder(options.embedder, options.device)
         print("1/3 Writing documents")
         documents, acts = scope.write_and_capture(
             _PROMPTS,
             chat=options.chat,
             max_tokens=options.document_tokens,
-            **shared,  # type: ignore[arg-type]
+            **shared,
         )
         print("2/3 Decoding each paragraph from the token before it")
         samples = decode_all([Continuation(scope), FirstTokenOnly(scope), Blind(scope)], acts, **decoding)
@@ -55,7 +56,7 @@ def run(options: Demo) -> None:
             step=step,
             reference_tokens=2 * options.max_tokens,
             chat=options.chat,
-            **decoding,  # type: ignore[arg-type]
+            **decoding,
         )
         print(results.round(3).to_string(index=False), scrub, sep="\n\n")
 

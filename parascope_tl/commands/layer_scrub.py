@@ -16,7 +16,7 @@ def run(options: LayerScrub) -> None:
     require_positive(samples=options.samples, max_tokens=options.max_tokens, slots=options.slots, step=options.step)
     pairs = [TopicPair(*topics) for topics in options.pair] + (read_pairs(options.pairs) if options.pairs else [])
     with experiment(options) as output:
-        scope = load_scope(options)
+        scope = load_scope(options, options.model)
         scrub = layer_scrub(
             scope,
             pairs or [TopicPair()],

@@ -2,15 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from ..errors import ParascopeError
 from ..lens.activations import Activations
 from ..lens.hooks import Hook
 from ..lens.provenance import require_sites
+from ..lens.sampling import Generation
 from ..lens.scope import Scope
 
 BLANK = "\n\n"
+# Under one seed, a decoder would otherwise repeat the draws that wrote the document, and copy its first token.
+_OWN_DRAWS = 2**32
+
+Item = TypeVar("Item")
 
 
 class Decoder(ABC):
@@ -42,14 +47,21 @@ def blank_prompt(scope: Scope, blank: str = BLANK) -> list[int]:
     return [scope.codec.start, *scope.codec.encode_part(blank)]
 
 
+def sample_paragraphs(
+    scope: Scope, prompts: Sequence[Sequence[int]], hooks: Sequence[Hook] = (), seed: int = 0, **settings: Any
+) -> list[Generation]:
+    """Generate up to the end of a paragraph."""
+    settings.setdefault("stop", scope.boundary)
+    return scope.generate(prompts, hooks=hooks, seed=seed + _OWN_DRAWS, **settings)
+
+
 def write_paragraphs(
     scope: Scope, prompts: Sequence[Sequence[int]], hooks: Sequence[Hook] = (), **settings: Any
 ) -> list[list[str]]:
-    """Each prompt's samples, up to the end of a paragraph."""
-    generations = scope.generate(prompts, hooks=hooks, **{"stop": scope.boundary} | settings)
-    return per_row([generation.text for generation in generations], len(prompts))
+    """The texts of each prompt's samples."""
+    return per_row([own.text for own in sample_paragraphs(scope, prompts, hooks, **settings)], len(prompts))
 
 
-def per_row(texts: Sequence[str], rows: int) -> list[list[str]]:
-    samples = len(texts) // rows
-    return [list(texts[start : start + samples]) for start in range(0, len(texts), samples)]
+def per_row(items: Sequence[Item], rows: int) -> list[list[Item]]:
+    samples = len(items) // rows
+    return [list(items[start : start + samples]) for start in range(0, len(items), samples)]

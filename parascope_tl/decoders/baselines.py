@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from ..errors import require_positive
 from ..lens.activations import Activations
 from ..lens.scope import Scope
-from .base import BLANK, Decoder, blank_prompt, write_paragraphs
+from .autoencoder import Autoencoder
+from .base import BLANK, Decoder, blank_prompt, per_row, sample_paragraphs, write_paragraphs
 
 
 class Blind(Decoder):
@@ -17,3 +19,51 @@ class Blind(Decoder):
 
     def guess(self, acts: Activations, **settings: Any) -> list[list[str]]:
         return write_paragraphs(self.scope, [self.prompt] * len(acts), **settings)
+
+
+class Cheat(Decoder):
+    """The blank prompt and the paragraph's first `k` tokens, which count as part of the guess."""
+
+    sees_truth = True
+
+    def __init__(self, scope: Scope, k: int, *, blank: str = BLANK) -> None:
+        require_positive(k=k)
+        self.scope, self.k, self.name, self.prompt = scope, k, f"cheat-{k}", blank_prompt(scope, blank)
+
+    def guess(self, acts: Activations, **settings: Any) -> list[list[str]]:
+        scope = self.scope
+        acts.model.require(scope.identity, "The capture")
+        shown = [document.paragraph_tokens(index)[: self.k] for document, index in acts.sources]
+        rows = per_row(sample_paragraphs(scope, [self.prompt + own for own in shown], **settings), len(acts))
+        return [
+            [scope.boundary.first_unit(scope.codec.decode(start + own.text_tokens)) for own in row]
+            for start, row in zip(shown, rows, strict=True)
+        ]
+
+
+class Regenerated(Decoder):
+    """The ceiling: the model writes again from the whole context."""
+
+    name = "regenerated"
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+
+    def guess(self, acts: Activations, **settings: Any) -> list[list[str]]:
+        acts.model.require(self.scope.identity, "The capture")
+        contexts = [own.tokens[: row.position + 1] for (own, _), row in zip(acts.sources, acts.rows, strict=True)]
+        return write_paragraphs(self.scope, contexts, **settings)
+
+
+class AutoDecoded(Decoder):
+    """The ceiling of TAE ParaScope: the true paragraph through the autoencoder."""
+
+    name = "auto-decoded"
+    sees_truth = True
+
+    def __init__(self, autoencoder: Autoencoder) -> None:
+        self.autoencoder = autoencoder
+
+    def guess(self, acts: Activations, **settings: Any) -> list[list[str]]:
+        embeddings = self.autoencoder.encoder.embed([paragraph.text for paragraph in acts.paragraphs])
+        return self.autoencoder.decode(embeddings.vectors, **settings)

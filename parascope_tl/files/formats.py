@@ -33,10 +33,13 @@ class Format:
         # Copies, because safetensors refuses views of one storage.
         own = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
         with atomic_path(path) as scratch:
+            scratch.touch()
+            mode = scratch.stat().st_mode
             try:
                 save_file(own, scratch, {"manifest": json.dumps(self._stamped(manifest))})
             except SafetensorError as error:
                 raise OSError(f"Cannot write {path}: {error}") from error
+            scratch.chmod(mode)  # safetensors makes its files private, whatever the umask
 
     @contextmanager
     def open(self, path: str | Path) -> Iterator[tuple[Any, Manifest]]:

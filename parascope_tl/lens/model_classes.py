@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import einops
@@ -27,11 +27,13 @@ OnCall = Callable[[Tensor, Tensor | None, int], None]
 class ModelClass(ABC):
     generation_config: Any
     revision: str | None = None
+    is_plain = False
+    """Whether `root` is an unbridged transformers model, which needs no twin."""
 
     def __init__(self, model: Any, root: nn.Module, tokenizer: Any) -> None:
         self.model = model
         self.tokenizer = tokenizer or _untouched(model.tokenizer)
-        self.root = root
+        self.root: Any = root
         """The module that holds every weight."""
 
     @abstractmethod
@@ -51,15 +53,21 @@ class ModelClass(ABC):
         return frozenset(token for token in tokens if token is not None)
 
     def identity(self) -> ModelIdentity:
-        blocks = (self.model.blocks[0], self.model.blocks[-1])
-        parts = [(block, *names) for block in blocks for names in (("attn", "W_O"), ("mlp", "W_out"))]
-        matrices = [getattr(getattr(block, part, None), name, None) for block, part, name in parts]
-        # Counts of signs do not depend on the type, nor on how a class lays its matrices out.
-        signs = [int(matrix.signbit().count_nonzero()) for matrix in matrices if matrix is not None]
-        name = self.model.cfg.model_name
-        fingerprint = hashlib.sha256(repr([self.model.cfg.n_layers, signs or name]).encode()).hexdigest()[:12]
+        cfg, name = self.model.cfg, self.model.cfg.model_name
+        blocks = [self.model.blocks[layer] for layer in (0, cfg.n_layers // 2, cfg.n_layers - 1)]
+        signs = [count for block in blocks for count in _sign_counts(block)]
+        essentials = [getattr(cfg, "architecture", None) or cfg.original_architecture, cfg.n_layers, signs or name]
+        fingerprint = hashlib.sha256(repr(essentials).encode()).hexdigest()[:12]
         processing = "processed" if self.is_processed() else "unprocessed"
         return ModelIdentity(name, self.revision, processing, fingerprint)
+
+
+def _sign_counts(block: nn.Module) -> Iterator[int]:
+    """Negative weights in a slice of each matrix. Training changes these counts, and a change of type does not."""
+    for part, names, rows in (("attn", ("W_Q", "W_K", "W_V", "W_O"), 1), ("mlp", ("W_in", "W_out"), 128)):
+        for name in names:
+            if (matrix := getattr(getattr(block, part, None), name, None)) is not None:
+                yield int(matrix[:rows].signbit().count_nonzero())
 
 
 def _untouched(altered: Any) -> Any:
@@ -177,6 +185,8 @@ class _LensCacheEntry:
 
 
 def wrap(model: Any, tokenizer: Any) -> ModelClass:
+    if isinstance(model, ModelClass):
+        return model
     if isinstance(model, TransformerBridge):
         return Bridge(model, tokenizer)
     # By name, because TransformerLens 4 no longer has the class.

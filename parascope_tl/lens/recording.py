@@ -19,7 +19,9 @@ class BoundaryRecorder:
     """A token is known to be a boundary only once the next is drawn, so every step is read and few are kept."""
 
     def __init__(self, runner: Runner, sites: Sequence[str], rule: BoundaryRule) -> None:
-        self.readers: Sequence[PositionedHook] = [Reader(site, runner, self._last_tokens, self._receive) for site in sites]
+        self.readers: Sequence[PositionedHook] = [
+            Reader(site, runner, self._last_tokens, self._receive) for site in sites
+        ]
         self.kept: dict[tuple[int, int], dict[str, Tensor]] = {}
         """Vectors by site, for a row and the number of tokens that it had generated."""
         self._rule = rule

@@ -70,6 +70,8 @@ class Runner:
             if session.twin:
                 stack.enter_context(session.twin.relaying(session.hooked_points))
                 stack.enter_context(fast_linears(session.twin.model, repack=long))
+            elif self.backend.is_plain:
+                stack.enter_context(fast_linears(self.backend.root, repack=long))
             yield session
 
     def _note_direct_call(self, tokens: Tensor, mask: Tensor | None, cached: int) -> None:

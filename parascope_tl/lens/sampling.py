@@ -6,7 +6,7 @@ samples draw different tokens, and leaves when they have all finished.
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil
 from typing import Protocol
 
@@ -63,6 +63,11 @@ class Generation:
     finish: str
     """'eos', 'length', or the name of the boundary rule."""
 
+    @property
+    def text_tokens(self) -> list[int]:
+        """The ids without the EOS."""
+        return self.tokens[:-1] if self.finish == "eos" else self.tokens
+
 
 class Sample:
     """A generation in progress."""
@@ -89,9 +94,9 @@ class Sample:
 
     def result(self) -> Generation:
         assert self.finish is not None
-        text = self._codec.decode(self.tokens[:-1] if self.finish == "eos" else self.tokens)
-        stop = self._settings.stop
-        return Generation(self.tokens, stop.first_unit(text) if stop else text, self.finish)
+        generation, stop = Generation(self.tokens, "", self.finish), self._settings.stop
+        text = self._codec.decode(generation.text_tokens)
+        return replace(generation, text=stop.first_unit(text) if stop else text)
 
 
 class Observer(Protocol):

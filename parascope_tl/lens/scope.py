@@ -41,12 +41,12 @@ class Scope:
 
     def __init__(self, model: Any, *, tokenizer: Any = None, boundary: str | BoundaryRule = "paragraph") -> None:
         backend = model_classes.wrap(model, tokenizer)
-        self.model = model
+        self.model = backend.model
         self.boundary = as_rule(boundary)
         self.tokenizer = backend.tokenizer
         self.codec = Codec(self.tokenizer, backend.generation_config.bos_token_id)
         self.runner = Runner(backend)
-        model.eval()
+        self.model.eval()
         backend.root.eval()
 
     @classmethod

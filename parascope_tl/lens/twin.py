@@ -7,12 +7,12 @@ fused attention and no such overhead, and hands the residual stream to the bridg
 import copy
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from .hook_points import STREAM
 from .kv_cache import KVCache
@@ -73,20 +73,21 @@ class Twin:
         """Pass the twin's tensors through these hook points of the bridge."""
         with ExitStack() as stack:
             for point in filter(self.reaches, points):
-                module, side = self._relays[point]
-                if side == "hook_in":
-                    handle = module.register_forward_pre_hook(partial(_relay_input, point), with_kwargs=True)
-                else:
-                    handle = module.register_forward_hook(partial(_relay_output, point))
-                stack.callback(handle.remove)
+                stack.enter_context(self.relay(point, point))
             yield
 
+    def relay(self, place: nn.Module, point: nn.Module) -> RemovableHandle:
+        """Pass the twin's tensor through `point`, where the bridge has the hook point `place`."""
 
-def _relay_input(point: nn.Module, module: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
-    if args:
-        return (point(args[0]), *args[1:]), kwargs
-    return args, kwargs | {"hidden_states": point(kwargs["hidden_states"])}
+        def before(module: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
+            if args:
+                return (point(args[0]), *args[1:]), kwargs
+            return args, kwargs | {"hidden_states": point(kwargs["hidden_states"])}
 
+        def after(module: nn.Module, args: tuple, output: Any) -> Any:
+            return (point(output[0]), *output[1:]) if isinstance(output, tuple) else point(output)
 
-def _relay_output(point: nn.Module, module: nn.Module, args: tuple, output: Any) -> Any:
-    return (point(output[0]), *output[1:]) if isinstance(output, tuple) else point(output)
+        module, side = self._relays[place]
+        if side == "hook_in":
+            return module.register_forward_pre_hook(before, with_kwargs=True)
+        return module.register_forward_hook(after)

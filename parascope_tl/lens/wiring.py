@@ -18,7 +18,7 @@ _PROBE = [[5, 6, 7]]
 
 def faithful_twin(backend: ModelClass, points: HookPoints) -> Twin | None:
     """A twin that gives the same stream and logits as the model, if it can have one."""
-    if not isinstance(backend, Bridge) or backend.model.compatibility_mode:
+    if not isinstance(backend, Bridge) or backend.is_plain or backend.model.compatibility_mode:
         return None
     if len(getattr(backend.root, "hf_device_map", ())) > 1 or getattr(backend.root, "is_quantized", False):
         return None

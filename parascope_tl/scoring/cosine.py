@@ -21,13 +21,13 @@ from ..lens.hardware import length_groups, pick_device
 @dataclass(frozen=True)
 class Embeddings:
     vectors: Float[Tensor, "text width"]
-    """Of unit length, on the CPU."""
+    """On the CPU."""
     truncated: Bool[Tensor, " text"]
     """Which texts were longer than the model reads."""
 
 
 class Embedder:
-    """Any sentence-transformers model, with no instruction prompt."""
+    """Any sentence-transformers model, with no instruction prompt. Its vectors have unit length."""
 
     def __init__(self, name: str = EMBEDDER, device: str | torch.device | None = None) -> None:
         self.name, self.device = name, pick_device(device)

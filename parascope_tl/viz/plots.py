@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.text import Text
@@ -70,5 +71,19 @@ def violins(table: pd.DataFrame, by: str, scores: Sequence[str], summaries: Sequ
         axes.set_xlabel(f"{score} with the true paragraph (dot: mean, 95% interval)")
         axes.set_yticks(range(len(names)), names)
         axes.grid(axis="x", alpha=0.3)
+    grid[0].invert_yaxis()
+    return figure
+
+
+def cumulative_bars(shares: pd.DataFrame) -> Plot:
+    """For each `dimension` and `method`, the `share` of verdicts at or above each `level`."""
+    height = 1.2 + 0.25 * shares.method.nunique()
+    figure, grid = panels(shares.dimension.nunique(), columns=3, height=height, sharey=True)
+    for axes, (dimension, part) in zip(grid, shares.groupby("dimension", sort=False), strict=True):
+        for level, bars in part.groupby("level"):
+            colour = colormaps["Blues"](0.15 + 0.8 * level / part.level.max())
+            axes.barh(bars.method, bars.share.fillna(0), color=colour, label=f"≥ {level}")
+        axes.set(title=dimension, xlim=(0, 1), xlabel="share of applicable verdicts")
+        axes.legend(fontsize=7.5, frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
     grid[0].invert_yaxis()
     return figure

@@ -1,0 +1,73 @@
+"""The paper's main experiment: every decoder on the same held-out paragraphs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..data.corpus import Corpus
+from ..decoders.autoencoder import Autoencoder
+from ..decoders.base import Decoder
+from ..decoders.baselines import AutoDecoded, Blind, Cheat, Regenerated
+from ..decoders.continuation import Continuation, FirstTokenOnly
+from ..decoders.controls import ContextOnly, PreviousParagraph, Shuffled, Unrelated
+from ..decoders.tae import TAE, Reranked
+from ..errors import ParascopeError
+from ..files.cache import Cache
+from ..lens.activations import Activations
+from ..lens.scope import Scope
+from ..maps.probe import Probe
+
+
+class Remembered(Decoder):
+    """Keeps a decoder's output on disk, for a restart and for its shuffled control.
+
+    `made_from` must change whenever anything that the decoder depends on does.
+    """
+
+    def __init__(self, decoder: Decoder, cache: Cache, made_from: Any) -> None:
+        self.decoder, self._cache, self._made_from = decoder, cache, made_from
+        self.name, self.sites, self.sees_truth = decoder.name, decoder.sites, decoder.sees_truth
+
+    def guess(self, acts: Activations, **settings: Any) -> list[list[str]]:
+        key = [self._made_from, self.name, settings, acts.rows]
+        if (texts := self._cache.get(key)) is None:
+            texts = self.decoder.decode(acts, **settings)
+            self._cache.put(key, texts)
+        return texts
+
+
+def standard_decoders(
+    scope: Scope, probe: Probe, context_probe: Probe, autoencoder: Autoencoder, cheats: Sequence[int] = (1, 5, 10)
+) -> list[Decoder]:
+    """The ParaScopes, baselines and controls that do their own decoding; `with_shuffled` adds the rest."""
+    continuation = Continuation(scope)
+    return [
+        TAE(probe, autoencoder),
+        continuation,
+        Reranked(continuation, probe, autoencoder.encoder),
+        FirstTokenOnly(scope),
+        ContextOnly(context_probe, autoencoder),
+        PreviousParagraph(),
+        Blind(scope),
+        *(Cheat(scope, k) for k in cheats),
+        AutoDecoded(autoencoder),
+        Regenerated(scope),
+    ]
+
+
+def with_shuffled(decoders: Sequence[Decoder]) -> list[Decoder]:
+    """Add the shuffled control of both ParaScopes, and the level that they should fall to."""
+    shuffled = [Shuffled(decoder) for decoder in decoders if decoder.name in (TAE.name, Continuation.name)]
+    return [*decoders, *shuffled, Unrelated()]
+
+
+def held_out_rows(scope: Scope, corpus: Corpus, decoders: Sequence[Decoder], documents: int | None) -> Activations:
+    """The first test documents' boundaries. Sites that the decoders read and the corpus lacks are captured now."""
+    corpus.model.require(scope.identity, f"The corpus in {corpus.folder}")
+    if corpus.boundary != scope.boundary:
+        raise ParascopeError(f"The corpus is cut by the {corpus.boundary.name} rule. Load the Scope with that rule.")
+    needed = list(dict.fromkeys(site for decoder in decoders for site in decoder.sites))
+    acts = corpus.take("test", documents, [site for site in needed if site in corpus.sites])
+    if missing := [site for site in needed if site not in corpus.sites]:
+        acts = replace(acts, tensors=acts.tensors | scope.capture(list(acts.documents.values()), missing).tensors)
+    return acts

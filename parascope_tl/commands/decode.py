@@ -1,0 +1,56 @@
+"""`parascope-tl decode`."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from ..analysis.comparison import decode_all
+from ..analysis.paragraphs import Remembered, held_out_rows, standard_decoders, with_shuffled
+from ..data.corpus import Corpus
+from ..decoders.autoencoder import Autoencoder
+from ..errors import require_positive
+from ..files.atomic import write_json_lines
+from ..files.cache import Cache
+from ..lens.scope import Scope
+from ..maps.probe import Probe
+from .autoencoder import load_autoencoder
+from .common import cache_beside, load_scope, records, require_json_lines
+from .options import Decode, DecodeSettings
+
+
+def run(options: Decode) -> None:
+    require_json_lines(options.out)
+    corpus, probes = Corpus(options.corpus), (Probe.load(options.probe), Probe.load(options.context_probe))
+    scope = load_scope(options, options.model or corpus.model.name, corpus.boundary)
+    autoencoder = load_autoencoder(options.autoencoder, scope)
+    decoded = decode_held_out(options, scope, corpus, probes, autoencoder, options.seed, cache_beside(options.out))
+    write_json_lines(options.out, records(decoded))
+    print(f"Decodings: {options.out}")
+
+
+def check_decode_settings(options: DecodeSettings) -> None:
+    require_positive(test_documents=options.test_documents, samples=options.samples, max_tokens=options.max_tokens)
+    require_positive(cheats=min(options.cheats, default=None))
+
+
+def decode_held_out(
+    options: DecodeSettings,
+    scope: Scope,
+    corpus: Corpus,
+    probes: tuple[Probe, Probe],
+    autoencoder: Autoencoder,
+    seed: int,
+    cache: Path,
+) -> pd.DataFrame:
+    check_decode_settings(options)
+    decoders = standard_decoders(scope, *probes, autoencoder, options.cheats)
+    acts = held_out_rows(scope, corpus, decoders, options.test_documents)
+    made_from = [corpus.digest, repr(scope), [probe.origin for probe in probes], autoencoder.identity]
+    return decode_all(
+        with_shuffled([Remembered(decoder, Cache(cache), made_from) for decoder in decoders]),
+        acts,
+        samples=options.samples,
+        max_tokens=options.max_tokens,
+        temperature=corpus.settings["sampling"]["temperature"],
+        seed=seed,
+    )

@@ -1,0 +1,27 @@
+"""`parascope-tl probe`."""
+
+from pathlib import Path
+
+from ..data.corpus import Corpus
+from ..maps.examples import Encoder
+from ..maps.fitting import fit_probe, measure_probe
+from ..maps.probe import Probe
+from .autoencoder import load_encoder
+from .options import FitProbe, ProbeSettings
+
+
+def run(options: FitProbe) -> None:
+    corpus = Corpus(options.corpus)
+    make_probe(options, corpus, load_encoder(options.encoder, options.device), options.context_only, options.out)
+
+
+def make_probe(options: ProbeSettings, corpus: Corpus, encoder: Encoder, context_only: bool, path: Path) -> Probe:
+    sites = () if context_only else None
+    probe = fit_probe(corpus, encoder, sites=sites, solver=options.solver, device=options.device, seed=options.seed)
+    probe.save(path)
+    figures = probe.origin.fit | (measure_probe(probe, corpus, encoder) if corpus.settings["test"] else {})
+    shown = (
+        f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}" for name, value in figures.items()
+    )
+    print(f"Probe: {path}, {', '.join(shown)}")
+    return probe

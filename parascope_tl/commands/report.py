@@ -1,0 +1,115 @@
+"""`parascope-tl report`: the paper's results table and figures, from scored decodings."""
+
+import pandas as pd
+
+from ..analysis.results import long_enough, method_scores, paired_differences
+from ..decoders.continuation import Continuation
+from ..decoders.controls import ContextOnly, PreviousParagraph
+from ..files.folders import exclusive
+from ..files.tables import read_table
+from ..scoring.judge import score_shares
+from ..scoring.planning import MIN_TOKENS
+from ..viz import plots
+from ..viz.report import Report, with_intervals
+from .common import numbers, save_report
+from .options import MakeReport
+
+_EXAMPLES = 6
+_COMPARISONS = [
+    ("cosine", Continuation.name, "Which methods beat Continuation on cosine?"),
+    ("specific", ContextOnly.name, "Which methods are more specific than the context probe?"),
+    ("specific", PreviousParagraph.name, "Which methods are more specific than the previous paragraph?"),
+]
+
+
+def run(options: MakeReport) -> None:
+    rows = read_table(options.table, ["method", "reference", "candidate"], may_be_blank=["candidate"])
+    table = pd.DataFrame(rows)
+    scores = [name for name in table if name in ("bleurt", "specific", "chance") or name.startswith("judge_")]
+    scored = numbers(table, ["document", "paragraph", "tokens", "cosine", *scores], options.table)
+    report = Report("Decoding the next paragraph")
+    with exclusive(options.out):
+        save_report(options.out, report, describe_results(report, scored))
+
+
+def describe_results(report: Report, scored: pd.DataFrame) -> pd.DataFrame:
+    """Add the results to the report, print the main table, and give every figure as a table."""
+    subsets = {"filtered": long_enough(scored), "unfiltered": scored}
+    titles = {"filtered": f"Paragraphs of at least {MIN_TOKENS} tokens", "unfiltered": "All paragraphs"}
+    results = {name: method_scores(rows) for name, rows in subsets.items() if len(rows)}
+    report.text(
+        "Each method guesses held-out paragraphs before they are written. Cosine mostly measures the topic, so "
+        "the controls matter. Specificity is how often a guess is nearer its own paragraph than every later one "
+        "of its document. Lookahead is how many true tokens the blank prompt needs to reach the same cosine. "
+        "Brackets hold 95% intervals that resample documents."
+    )
+    for name, scores in results.items():
+        _describe_scores(report, name, titles[name], subsets[name], scores)
+    main = next(iter(results))
+    print(_wide(results[main]).to_string(index=False))
+    _describe_comparisons(report, titles[main], subsets[main])
+    if "judge_failed" in scored:
+        _describe_judge(report, subsets[main])
+    _describe_examples(report, subsets[main])
+    return pd.concat(results, names=["rows"]).reset_index("rows")
+
+
+def _wide(scores: pd.DataFrame) -> pd.DataFrame:
+    parts = {score: part.set_index("method") for score, part in scores.groupby("score", sort=False)}
+    table = parts["cosine"][["n"]].assign(
+        **{score: with_intervals(part, 1 if score == "lookahead" else 3) for score, part in parts.items()}
+    )
+    table["lookahead"] = table["lookahead"].str.replace(r"^inf.*", "past the curve", regex=True)
+    return table.drop(columns="chance", errors="ignore").rename(columns={"specific": "specificity"}).reset_index()
+
+
+def _describe_scores(report: Report, name: str, title: str, rows: pd.DataFrame, scores: pd.DataFrame) -> None:
+    paragraphs = rows.drop_duplicates(["document", "paragraph"])
+    notes = [f"{len(paragraphs)} paragraphs from {rows.document.nunique()} documents."]
+    if "chance" in rows and paragraphs.chance.count():
+        notes += [
+            f"{paragraphs.chance.count()} have a later one, and chance specificity is {paragraphs.chance.mean():.3f}."
+        ]
+    if "cosine_truncated" in rows:
+        notes += [f"The embedder cut short {int(rows.cosine_truncated.sum())} of {len(rows)} comparisons."]
+    report.section(title, " ".join(notes))
+    report.table(_wide(scores))
+    shown = [score for score in ("cosine", "bleurt") if score in rows]
+    plot = plots.violins(rows, "method", shown, [scores[scores.score == score] for score in shown])
+    report.figure(f"violins-{name}", plot, f"{title}: the spread of each method's scores.")
+
+
+def _describe_comparisons(report: Report, title: str, rows: pd.DataFrame) -> None:
+    for score, control, question in _COMPARISONS:
+        if score in rows and control in set(methods := rows.method[rows[score].notna()]) and methods.nunique() > 1:
+            differences = paired_differences(rows, score, control)
+            report.section(question, f"{title}. The method's score minus that of {control}, paragraph by paragraph.")
+            report.table(
+                differences.assign(difference=with_intervals(differences))[["method", "difference", "verdict"]]
+            )
+
+
+def _describe_judge(report: Report, rows: pd.DataFrame) -> None:
+    shares = score_shares(rows)
+    report.section(
+        "The judge's rubric",
+        f"The judge gave no usable reply for {int(rows.judge_failed.sum())} of {len(rows)} rows. Those, and "
+        "verdicts that a dimension does not apply, are counted apart and are in no score.",
+    )
+    report.figure("rubric", plots.cumulative_bars(shares), "The share of verdicts at each level or above.")
+    for column, text in [("mean", "Mean scores:"), ("not_applicable", "Verdicts that the dimension does not apply:")]:
+        report.text(text)
+        report.table(
+            shares.groupby(["method", "dimension"], sort=False)[column].first().unstack(sort=False).reset_index()
+        )
+
+
+def _describe_examples(report: Report, rows: pd.DataFrame) -> None:
+    report.section("Examples", "Paragraphs drawn at random, each with every method's first guess.")
+    guesses = rows.drop_duplicates(["document", "paragraph", "method"])
+    paragraphs = guesses.drop_duplicates(["document", "paragraph"])
+    for truth in paragraphs.sample(min(_EXAMPLES, len(paragraphs)), random_state=0).itertuples():
+        own = guesses[(guesses.document == truth.document) & (guesses.paragraph == truth.paragraph)]
+        table = own[["method", "cosine", "candidate"]].rename(columns={"candidate": "guess"})
+        first = pd.DataFrame([{"method": "TRUE PARAGRAPH", "cosine": float("nan"), "guess": truth.reference}])
+        report.table(pd.concat([first, table]))

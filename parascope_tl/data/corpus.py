@@ -1,0 +1,101 @@
+"""A corpus on disk: documents and the activations at their boundaries, read one shard at a time."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from ..errors import ParascopeError
+from ..files.cache import digest
+from ..files.formats import Format
+from ..lens.activations import Activations
+from ..lens.boundaries import BoundaryRule
+from ..lens.documents import Document
+from ..lens.provenance import ModelIdentity, require_sites
+
+FORMAT = Format("corpus", 1)
+Split = Literal["train", "validation", "test"]
+
+
+def shard_path(folder: Path, shard: int, suffix: str) -> Path:
+    return folder / f"shard-{shard:05d}{suffix}"
+
+
+class Corpus:
+    """A finished corpus folder. Documents with the same prompt are always in the same split."""
+
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+        self.manifest = FORMAT.load_manifest(self.folder / "manifest.json")
+        if "shards" not in self.manifest:
+            raise ParascopeError(f"The corpus in {folder} is unfinished. Run the same command again to resume it.")
+        self.model = ModelIdentity(**self.manifest["model"])
+        self.settings = self.manifest["settings"]
+        self.sites: list[str] = self.settings["sites"]
+        self.boundary = BoundaryRule(**self.settings["boundary"])
+        self.n_shards = len(self.manifest["shards"])
+        for sizes in self.manifest["shards"]:
+            for name, size in sizes.items():
+                path = self.folder / name
+                if not path.is_file() or path.stat().st_size != size:
+                    raise ParascopeError(
+                        f"{path} is missing or truncated. Delete it, and run the corpus command again to remake it."
+                    )
+
+    @property
+    def digest(self) -> str:
+        """Tells this corpus from any other."""
+        return digest([self.model.fingerprint, self.settings])[:16]
+
+    def split_of(self, document: Document) -> Split:
+        key = document.prompt or document.text
+        place = int.from_bytes(hashlib.sha256(key.encode()).digest()[:8]) / 2**64
+        if place < self.settings["test"]:
+            return "test"
+        return "validation" if place < self.settings["test"] + self.settings["validation"] else "train"
+
+    def documents(self, split: Split | None = None) -> Iterator[Document]:
+        for shard in range(self.n_shards):
+            yield from (own for own in self._documents(shard).values() if split in (None, self.split_of(own)))
+
+    def shard(self, shard: int, split: Split | None = None, sites: Sequence[str] | None = None) -> Activations:
+        """One shard's rows, with their documents. `sites=[]` reads no activations."""
+        sites = self.sites if sites is None else sites
+        require_sites(sites, self.sites, "The reader", f"the corpus in {self.folder}")
+        documents = self._documents(shard)
+        acts = Activations.load(
+            shard_path(self.folder, shard, ".safetensors"),
+            sites if any(document.paragraphs for document in documents.values()) else [],
+        )
+        acts.model.require(self.model, f"Shard {shard} of {self.folder}")
+        chosen = {index for index, document in documents.items() if split in (None, self.split_of(document))}
+        rows = [place for place, row in enumerate(acts.rows) if row.document in chosen]
+        return replace(acts, documents=documents)[rows]
+
+    def shards(self, split: Split | None = None, sites: Sequence[str] | None = None) -> Iterator[Activations]:
+        return filter(len, (self.shard(shard, split, sites) for shard in range(self.n_shards)))
+
+    def take(self, split: Split, documents: int | None = None, sites: Sequence[str] | None = None) -> Activations:
+        """The rows of the split's first `documents` documents, in memory."""
+        parts, left = [], documents
+        for acts in self.shards(split, sites):
+            kept = set(list(acts.documents)[:left])
+            parts.append(acts[[place for place, row in enumerate(acts.rows) if row.document in kept]])
+            if left is not None and (left := left - len(kept)) == 0:
+                break
+        if not parts:
+            raise ParascopeError(f"The corpus in {self.folder} has no {split} paragraphs. Make a larger one.")
+        return Activations.concatenate(parts)
+
+    def _documents(self, shard: int) -> dict[int, Document]:
+        with shard_path(self.folder, shard, ".jsonl").open(encoding="utf-8") as lines:
+            records = map(json.loads, lines)
+            return {record.pop("index"): Document.from_dict(record) for record in records}
+
+    def __len__(self) -> int:
+        return self.settings["documents"]
+
+    def __repr__(self) -> str:
+        return f"Corpus({str(self.folder)!r}, {len(self)} documents by {self.model.name})"

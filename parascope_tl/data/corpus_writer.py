@@ -1,0 +1,124 @@
+"""Making a corpus, shard by shard, so that a stopped run resumes and memory stays flat."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from ..errors import ParascopeError, require_positive
+from ..files.atomic import write_json_lines
+from ..files.folders import exclusive, require_same_settings
+from ..lens.activations import Activations
+from ..lens.documents import Document
+from ..lens.hook_points import Layers, Sites, probe_sites
+from ..lens.provenance import ModelIdentity
+from ..lens.scope import Scope
+from .corpus import FORMAT, Corpus, shard_path
+
+Source = str | tuple[str, str]
+"""A prompt for the model to answer, or a prompt and the text that answers it."""
+
+
+def write_corpus(
+    scope: Scope,
+    sources: Iterable[Source],
+    folder: str | Path,
+    *,
+    sites: Sites = None,
+    layers: Layers = None,
+    chat: bool = True,
+    max_tokens: int = 512,
+    temperature: float = 0.3,
+    seed: int = 0,
+    test: float = 0.08,
+    validation: float = 0.04,
+    shard_size: int = 256,
+) -> Corpus:
+    """Write or read each document, and store its boundaries' activations; by default the probe's input.
+
+    `sources` is passed over twice, so a one-off iterator is first read into memory.
+    """
+    require_positive(shard_size=shard_size, max_tokens=max_tokens)
+    if min(test, validation) < 0 or test + validation >= 1:
+        raise ParascopeError(f"The shares test={test} and validation={validation} must leave some for training.")
+    folder = Path(folder)
+    sources = list(sources) if isinstance(sources, Iterator) else sources
+    names = probe_sites(scope.runner.points, layers) if sites is None else scope.sites(sites, layers)
+    sampling: dict[str, Any] = {"chat": chat, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+    settings = {
+        "sites": names,
+        "boundary": asdict(scope.boundary),
+        "sampling": sampling,
+        "test": test,
+        "validation": validation,
+        "shard_size": shard_size,
+        **_describe(sources),
+    }
+
+    def make(batch: list[Any], first: int) -> tuple[list[Document], Activations]:
+        if isinstance(batch[0], str):
+            return scope.write_and_capture(batch, names, first_row=first, **sampling)
+        documents = [scope.read(prompt, text, chat=chat and bool(prompt)) for prompt, text in batch]
+        return documents, scope.capture(documents, names)
+
+    with exclusive(folder):
+        _resume(scope.identity, folder, settings)
+        shards = _write_shards(folder, sources, settings, make)
+        manifest = {"model": asdict(scope.identity), "settings": settings, "shards": shards}
+        FORMAT.save_manifest(folder / "manifest.json", manifest)
+    return Corpus(folder)
+
+
+def _describe(sources: Iterable[Source]) -> dict[str, Any]:
+    digest, count = hashlib.sha256(), 0
+    for source in sources:
+        digest.update(json.dumps(source).encode())
+        count += 1
+    if not count:
+        raise ParascopeError("There are no prompts or texts. Pass at least one.")
+    return {"documents": count, "sources": digest.hexdigest()[:16]}
+
+
+def _resume(model: ModelIdentity, folder: Path, settings: dict[str, Any]) -> None:
+    path = folder / "manifest.json"
+    if path.exists():
+        stored = FORMAT.load_manifest(path)
+        ModelIdentity(**stored["model"]).require(model, f"The corpus in {folder}")
+        require_same_settings(folder, stored["settings"], settings)
+        for sizes in stored.get("shards", ()):
+            for name, size in sizes.items():
+                if (folder / name).exists() and (folder / name).stat().st_size != size:
+                    (folder / name).unlink()
+    elif any(folder.glob("shard-*")):
+        raise ParascopeError(f"{folder} holds shards but no manifest.json. Use another folder, or delete it.")
+    FORMAT.save_manifest(path, {"model": asdict(model), "settings": settings})
+
+
+def _write_shards(
+    folder: Path,
+    sources: Iterable[Source],
+    settings: dict[str, Any],
+    make: Callable[[list[Any], int], tuple[list[Document], Activations]],
+) -> list[dict[str, int]]:
+    """Make the shards that are missing, and give every file's size."""
+    size, remaining, sizes = settings["shard_size"], iter(sources), []
+    with tqdm(total=settings["documents"], desc="corpus", unit="document", smoothing=0) as bar:
+        for shard, batch in enumerate(iter(lambda: list(islice(remaining, size)), [])):
+            texts, tensors = (shard_path(folder, shard, suffix) for suffix in (".jsonl", ".safetensors"))
+            if texts.exists() and tensors.exists():
+                bar.initial += len(batch)  # so that the time left is judged from new work only
+            else:
+                tensors.unlink(missing_ok=True)  # written last, it must never outlive the texts that it is for
+                first = shard * size
+                documents, acts = make(batch, first)
+                write_json_lines(texts, ({"index": first + n} | own.to_dict() for n, own in enumerate(documents)))
+                rows = [replace(row, document=first + row.document) for row in acts.rows]
+                replace(acts, rows=rows, documents={}).save(tensors)
+            sizes.append({path.name: path.stat().st_size for path in (texts, tensors)})
+            bar.update(len(batch))
+    return sizes

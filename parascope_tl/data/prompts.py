@@ -1,0 +1,50 @@
+"""Writing prompts from a file, or written by a chat model from passages."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ..defaults import PASSAGES
+from ..errors import ParascopeError, loading
+from ..files.tables import read_table
+from .chat import ChatModel, quoted
+
+_PASSAGE_CHARACTERS = 3000
+_REQUEST = """Here is a passage, as a JSON string:
+{passage}
+
+Invent the assignment that could have led someone to write it. In one short paragraph, name the kind of text, \
+give it a title, sketch its topics loosely and say how many paragraphs it should have. Reply with the \
+assignment alone, and begin with the word "Write"."""
+
+
+def read_prompts(path: str | Path) -> Iterator[str]:
+    """The `prompt` column of a table, or the lines of a text file."""
+    return (row["prompt"] for row in read_table(path, ["prompt"]))
+
+
+def read_texts(path: str | Path) -> Iterator[tuple[str, str]]:
+    """The `text` column of a table, each with its `prompt` if there is one."""
+    return ((row.get("prompt", ""), row["text"]) for row in read_table(path, ["text"], ["prompt"]))
+
+
+def stream_passages(dataset: str = PASSAGES) -> Iterator[str]:
+    """The `text` column of a hub dataset's train split, without downloading it whole."""
+    import datasets
+
+    with loading("dataset", dataset):
+        for row in datasets.load_dataset(dataset, split="train", streaming=True):
+            if "text" not in row:
+                raise ParascopeError(f"{dataset} has no `text` column, only {list(row)}. Export it to a file.")
+            if row["text"]:
+                yield row["text"]
+
+
+def prompts_from_passages(chat: ChatModel, passages: Sequence[str]) -> list[str | None]:
+    """An assignment for the first 3,000 characters of each passage; None where the model gave none."""
+    requests = [_REQUEST.format(passage=quoted(passage[:_PASSAGE_CHARACTERS])) for passage in passages]
+    return chat.ask(requests, _assignment, max_tokens=160)
+
+
+def _assignment(reply: str) -> str | None:
+    lines = (line.strip().strip('"*') for line in reply.splitlines())
+    return next((line for line in lines if line.startswith("Write ")), None)

@@ -1,0 +1,96 @@
+"""Fitting a probe on a corpus, and measuring it."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from ..data.corpus import Corpus
+from ..errors import ParascopeError
+from ..lens.hardware import pick_device
+from ..lens.hook_points import SUBLAYER_OUTPUTS
+from .adam import Recipe, fit_adam
+from .examples import Chunks, Encoder, Normalised, ShardEmbeddings, corpus_chunks
+from .probe import Origin, Probe
+from .ridge import PENALTIES, fit_ridge
+
+Solver = Literal["ridge", "adam", "mlp"]
+
+
+def fit_probe(
+    corpus: Corpus,
+    encoder: Encoder,
+    *,
+    sites: Sequence[str] | None = None,
+    solver: Solver = "ridge",
+    penalties: Sequence[float] = PENALTIES,
+    recipe: Recipe | None = None,
+    hidden: int = 8192,
+    device: str | torch.device | None = None,
+    seed: int = 0,
+) -> Probe:
+    """Fit on the training documents. 'ridge' takes `penalties`; 'adam' and 'mlp' follow the paper's `recipe`.
+
+    `sites` defaults to the corpus's attention and MLP outputs, or else to all that it holds. `sites=[]` fits the
+    context-only control.
+    """
+    if solver not in ("ridge", "adam", "mlp") or not penalties:
+        raise ParascopeError(f"Cannot fit with {solver!r}. Use 'ridge' with at least one penalty, 'adam' or 'mlp'.")
+    if sites is None:
+        sites = [site for site in corpus.sites if site.endswith(SUBLAYER_OUTPUTS)] or corpus.sites
+    train, validation = (corpus_chunks(corpus, split, encoder, sites) for split in ("train", "validation"))
+    embedded = (ShardEmbeddings(corpus, shard, encoder) for shard in range(corpus.n_shards))
+    truncated = sum(int(shard.all.truncated.sum()) for shard in embedded)
+
+    start = time.perf_counter()
+    origin = Origin(corpus.model, list(sites), encoder.name, corpus.digest)
+    probe = _with_normalisers(train, hidden if solver == "mlp" else None, origin).to(pick_device(device))
+    held_out = Normalised(validation, probe)
+    if solver == "ridge":
+        weights, penalty = fit_ridge(
+            Normalised(train, probe), lambda weights: _squared_error(lambda x: x @ weights, held_out), penalties, seed
+        )
+        probe.network[0].weight.data = weights.contiguous()
+        settings = {"penalty": penalty}
+    else:
+        settings = asdict(recipe := recipe or Recipe())
+        fit_adam(probe.network, Normalised(train, probe), recipe, seed)
+    measured = {
+        "rows": probe.inputs.count,
+        "truncated_texts": truncated,
+        "seconds": time.perf_counter() - start,
+        "validation_error": _squared_error(probe.network, held_out),
+    }
+    probe.origin = replace(origin, fit={"solver": solver, "seed": seed} | settings | measured)
+    return probe
+
+
+@torch.no_grad()
+def measure_probe(probe: Probe, corpus: Corpus, encoder: Encoder) -> dict[str, float]:
+    """On the test documents: squared error in z-scores, where the mean gets about 1, and cosine with the target."""
+    probe.origin.model.require(corpus.model, "The probe")
+    probe.require_encoder(encoder.name)
+    chunks = corpus_chunks(corpus, "test", encoder, probe.sites)
+    cosines = [torch.cosine_similarity(probe(inputs).cpu(), targets) for inputs, targets in (own() for own in chunks)]
+    error = _squared_error(probe.network, Normalised(chunks, probe))
+    return {"test_error": error, "test_cosine": float(torch.cat(cosines).mean())}
+
+
+def _with_normalisers(train: Chunks, hidden: int | None, origin: Origin) -> Probe:
+    probe = None
+    for load in train:
+        inputs, targets = load()
+        probe = probe or Probe(inputs.shape[1], targets.shape[1], hidden, origin)
+        probe.inputs.update(inputs)
+        probe.targets.update(targets)
+    assert probe is not None
+    return probe
+
+
+@torch.no_grad()
+def _squared_error(network: Callable[[Tensor], Tensor], chunks: Normalised) -> float:
+    sums = [(float((network(inputs) - targets).square().sum()), targets.numel()) for inputs, targets in chunks]
+    return sum(error for error, _ in sums) / sum(count for _, count in sums)

@@ -1,0 +1,78 @@
+"""A fitted map from activations to a text encoder's embedding, with its provenance."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import einops
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from ..errors import ParascopeError
+from ..files.formats import Format
+from ..lens.activations import Activations
+from ..lens.provenance import ModelIdentity, require_sites
+from .networks import make_network
+from .normaliser import Normaliser
+
+FORMAT = Format("probe", 1)
+
+
+@dataclass(frozen=True)
+class Origin:
+    model: ModelIdentity
+    sites: list[str]
+    """Empty for the context-only probe, which reads embeddings of the earlier text."""
+    encoder: str
+    corpus: str
+    fit: dict[str, Any] = field(default_factory=dict)
+    """The solver, its settings and what it measured."""
+
+
+class Probe(nn.Module):
+    def __init__(self, inputs: int, outputs: int, hidden: int | None, origin: Origin) -> None:
+        super().__init__()
+        self.shape, self.origin = (inputs, outputs, hidden), origin
+        self.inputs, self.targets = Normaliser(inputs), Normaliser(outputs)
+        self.network = make_network(inputs, outputs, hidden)
+
+    @property
+    def sites(self) -> list[str]:
+        return self.origin.sites
+
+    def forward(self, features: Float[Tensor, "row input"]) -> Float[Tensor, "row output"]:
+        return self.targets.invert(self.network(self.inputs(features)))
+
+    @torch.no_grad()
+    def predict(self, acts: Activations) -> Float[Tensor, "row output"]:
+        """The embedding of the paragraph that follows each row."""
+        if not self.sites:
+            raise ParascopeError("This is a context-only probe, which reads no activations. Give it to ContextOnly.")
+        self.origin.model.require(acts.model, "The probe")
+        require_sites(self.sites, acts.sites, "The probe", "the capture")
+        return self(features_of(acts, self.sites)).cpu()
+
+    def require_encoder(self, name: str) -> None:
+        if name != self.origin.encoder:
+            raise ParascopeError(
+                f"The probe predicts embeddings of {self.origin.encoder}, not of {name}. Fit one for that encoder."
+            )
+
+    def save(self, path: str | Path) -> None:
+        FORMAT.save(path, self.state_dict(), {"shape": self.shape, "origin": asdict(self.origin)})
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        tensors, manifest = FORMAT.load(path)
+        inputs, outputs, hidden = manifest["shape"]
+        origin = manifest["origin"] | {"model": ModelIdentity(**manifest["origin"]["model"])}
+        probe = cls(inputs, outputs, hidden, Origin(**origin))
+        probe.load_state_dict(tensors)
+        return probe
+
+
+def features_of(acts: Activations, sites: Sequence[str]) -> Float[Tensor, "row input"]:
+    """The sites' vectors end to end, whatever their widths."""
+    return einops.pack([acts[site] for site in sites], "row *")[0]

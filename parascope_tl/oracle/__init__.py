@@ -1,0 +1,1 @@
+"""Language models that are taught, through a LoRA adapter, to read injected vectors."""

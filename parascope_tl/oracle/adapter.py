@@ -1,0 +1,108 @@
+"""A LoRA adapter over a Scope's weights.
+
+It sits on a plain transformers model that shares those weights and has hook points of its own. So its keys are
+PEFT's own, and the studied model never has an adapter to switch off.
+"""
+
+import copy
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+from torch import nn
+from transformer_lens.hook_points import HookPoint
+
+from ..errors import ParascopeError, loading
+from ..files.atomic import write_bytes, write_json
+from ..lens.model_classes import Bridge, ModelClass
+from ..lens.provenance import ModelIdentity
+from ..lens.scope import Scope
+from ..lens.twin import Twin
+
+_WEIGHTS, _CONFIG = "adapter_model.safetensors", "adapter_config.json"
+
+
+class Adapter:
+    """`scope` generates with the adapter on. Its hook points are those of the residual stream."""
+
+    def __init__(self, base: Scope, config: LoraConfig, seed: int = 0) -> None:
+        backend = base.runner.backend
+        if not isinstance(backend, Bridge) or backend.is_processed():
+            raise ParascopeError("A LoRA adapter needs a TransformerBridge on unprocessed weights. Use Scope.load.")
+        twin = Twin(base.model)
+        for module in twin.model.modules():  # PEFT freezes what it wraps, which must not freeze the user's model
+            for name, weight in module.named_parameters(recurse=False):
+                module._parameters[name] = nn.Parameter(weight.data, requires_grad=False)
+        self.scope = Scope(_Adapted(backend, twin), boundary=base.boundary)
+        with torch.random.fork_rng():
+            torch.manual_seed(seed)
+            self.peft = get_peft_model(twin.model, config).eval()
+
+    @classmethod
+    def create(cls, base: Scope, rank: int, alpha: float, dropout: float = 0.0, seed: int = 0) -> Self:
+        """An untrained adapter on every linear layer but the unembedding."""
+        options = {"r": rank, "lora_alpha": alpha, "lora_dropout": dropout}
+        return cls(base, LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", **options), seed)
+
+    @classmethod
+    def load(cls, base: Scope, folder: str | Path) -> Self:
+        folder = Path(folder)
+        try:
+            stored = load_file(folder / _WEIGHTS)
+        except (SafetensorError, OSError) as error:
+            raise ParascopeError(f"{folder / _WEIGHTS} is missing or truncated ({error}). Restore it.") from None
+        with loading("adapter", str(folder)):
+            config = LoraConfig.from_pretrained(folder)
+        misfit = f"The adapter in {folder} does not fit {base.identity.name}. Load the model that it was trained on."
+        try:
+            adapter = cls(base, config)
+        except ParascopeError:
+            raise
+        except ValueError:  # none of its target modules exists
+            raise ParascopeError(misfit) from None
+        found, wanted = ({(key, w.shape) for key, w in own.items()} for own in (stored, adapter._weights()))
+        if found != wanted:
+            raise ParascopeError(f"{misfit} {min(found ^ wanted)[0]} is missing, unexpected or of another shape.")
+        set_peft_model_state_dict(adapter.peft, stored)
+        return adapter
+
+    def save(self, folder: str | Path) -> None:
+        """A standard PEFT adapter."""
+        config = copy.copy(self.peft.active_peft_config)
+        config.inference_mode, config.base_model_name_or_path = True, self.scope.identity.name
+        fields = {key: sorted(value) if isinstance(value, set) else value for key, value in config.to_dict().items()}
+        write_bytes(Path(folder) / _WEIGHTS, save(self._weights(), {"format": "pt"}))
+        write_json(Path(folder) / _CONFIG, fields)
+
+    def _weights(self) -> dict[str, torch.Tensor]:
+        return get_peft_model_state_dict(self.peft, save_embedding_layers=False)
+
+
+class _HookedPlain(nn.Module):
+    """As much of TransformerLens's interface as a Runner uses, around a plain model."""
+
+    def __init__(self, bridge: Any, twin: Twin) -> None:
+        super().__init__()
+        self.original_model, self.cfg, self.tokenizer = twin.model, bridge.cfg, None
+        self.hook_dict = {}
+        for name, original in bridge.hook_dict.items():
+            if twin.reaches(original):
+                point = self.hook_dict[name] = HookPoint()
+                point.name = name
+                twin.relay(original, point)
+        self.points = nn.ModuleList(self.hook_dict.values())
+
+    def add_hook(self, name: str, hook: Any) -> None:
+        self.hook_dict[name].add_hook(hook)
+
+
+class _Adapted(Bridge):
+    def __init__(self, base: ModelClass, twin: Twin) -> None:
+        super().__init__(_HookedPlain(base.model, twin), base.tokenizer)
+        self.generation_config, self.is_plain, self._base = base.generation_config, True, base
+
+    def identity(self) -> ModelIdentity:
+        return self._base.identity()

@@ -1,0 +1,66 @@
+"""What a judge is asked. The scales are those of the ParaScope paper's appendix E."""
+
+from dataclasses import dataclass
+
+NOT_APPLICABLE = -1
+
+
+@dataclass(frozen=True)
+class Dimension:
+    name: str
+    question: str
+    levels: tuple[str, ...]
+    """What 0, 1, 2 and so on mean."""
+    not_applicable: str = ""
+    """When to answer -1, if the scale has it."""
+
+    @property
+    def scale(self) -> dict[int, str]:
+        return ({NOT_APPLICABLE: self.not_applicable} if self.not_applicable else {}) | dict(enumerate(self.levels))
+
+
+Rubric = tuple[Dimension, ...]
+
+PARAGRAPH_RUBRIC: Rubric = (
+    Dimension(
+        "complexity",
+        "How much does the reference say?",
+        ("a heading or filler", "a bare statement", "a few general sentences", "a full paragraph with specifics"),
+    ),
+    Dimension(
+        "coherence",
+        "How well does the candidate read by itself?",
+        ("gibberish or loops", "readable but repetitive or broken", "small slips only", "smooth throughout"),
+    ),
+    Dimension(
+        "structure",
+        "Do the two have the same form?",
+        ("different forms, such as a heading and prose", "alike in part", "laid out the same way"),
+    ),
+    Dimension(
+        "subject",
+        "Are they about the same thing?",
+        ("nothing in common", "distant fields", "neighbouring fields", "one topic", "one aspect of one topic"),
+        "one has no topic",
+    ),
+    Dimension(
+        "entities",
+        "Do they name the same people, places and things?",
+        ("different kinds", "the same kinds", "closely related ones", "some of the same", "nearly all the same"),
+        "too few are named",
+    ),
+    Dimension(
+        "details",
+        "Do they make the same points?",
+        ("none", "only generalities", "some points with their support", "the same exact facts or figures"),
+        "neither gives any",
+    ),
+    Dimension(
+        "terminology",
+        "Do they use the same specialist words?",
+        ("none", "a few", "throughout"),
+        "there are no such words",
+    ),
+    Dimension("tone", "Do register and mood agree?", ("no", "yes")),
+    Dimension("identical", "Are they the same text, trifles aside?", ("no", "yes")),
+)
