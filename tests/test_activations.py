@@ -32,6 +32,8 @@ def test_slicing_by_site(acts):
 def test_joining_separate_captures_keeps_each_rows_document(llama, acts):
     joined = pt.Activations.concatenate([acts, llama.capture(llama.read("C", "Five."))])
     assert [paragraph.text for paragraph in joined.paragraphs] == ["One.", "Two.", "Three.", "Four.", "Five."]
+    bare = pt.Activations.concatenate([llama.capture(text, at=-1) for text in ("One", "Two")])
+    assert [row.document for row in bare.rows] == [0, 1]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -131,7 +131,7 @@ def test_the_stages_give_what_the_whole_experiment_gives(flags, folder_of, embed
             "d.jsonl",
         ]
     )
-    main(["score", "d.jsonl", "--embedder", embedder.name, "--specificity", "--out", "s.jsonl"])
+    main(["score", "d.jsonl", "--embedder", embedder.name, "--out", "s.jsonl"])
     main(["report", "s.jsonl", "--out", "staged"])
     whole = pd.read_csv("out/results.csv")
     pd.testing.assert_frame_equal(pd.read_csv("staged/results.csv"), whole)
@@ -142,3 +142,11 @@ def test_the_stages_give_what_the_whole_experiment_gives(flags, folder_of, embed
 def test_the_encoder_may_not_be_the_scoring_embedder(flags, embedder):
     with pytest.raises(SystemExit, match="flatter"):
         main(["paragraph-decoding", *flags, "--encoder", embedder.name])
+
+
+def test_a_users_own_files_are_not_overwritten(flags, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/results.csv").write_text("mine")
+    with pytest.raises(SystemExit, match="not from a run"):
+        main(["layer-scrub", *flags])
+    assert (tmp_path / "out/results.csv").read_text() == "mine"

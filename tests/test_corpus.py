@@ -8,6 +8,7 @@ import pytest
 from reference import assert_close
 
 import parascope_tl as pt
+from parascope_tl.analysis.paragraphs import held_out_rows
 from parascope_tl.cli import main
 from parascope_tl.data.writing_prompts import builtin_prompts
 from parascope_tl.files import atomic
@@ -91,3 +92,22 @@ def test_other_models_sites_settings_and_truncated_files_are_refused_by_name(lla
             pt.Corpus(tmp_path)
         pt.write_corpus(llama, PROMPTS, tmp_path, **SMALL)
         assert (tmp_path / name).read_bytes() == whole
+
+
+def test_a_bad_source_is_named_before_any_work(llama, tmp_path):
+    with pytest.raises(pt.ParascopeError, match=r"Document 3.*context holds 512"):
+        pt.write_corpus(llama, [("A", "Fine."), ("B", "Fine."), ("C", "x9" * 600)], tmp_path, shard_size=1)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_text_without_a_prompt_has_no_row_for_the_bare_start_token(llama, tmp_path):
+    corpus = pt.write_corpus(llama, [("", f"One {n}.\n\nTwo.") for n in range(4)], tmp_path, test=0.9, validation=0)
+    acts = held_out_rows(llama, corpus, [pt.Continuation(llama)], None)
+    assert {row.paragraph for row in acts.rows} == {1}
+    assert_close(acts.values, llama.capture(list(acts.documents.values()))[1::2].values)
+
+
+def test_a_probe_is_not_tested_on_prompts_that_it_may_have_trained_on(llama, corpus, embedder, tmp_path):
+    wider = pt.write_corpus(llama, [("A", "Fine.")], tmp_path, test=0.6)
+    with pytest.raises(pt.ParascopeError, match=r"test=0\.2.*test=0\.6"):
+        pt.fit_probe(corpus, embedder, penalties=[1.0]).require_testable_on(wider)

@@ -97,3 +97,8 @@ def test_missing_sites_are_captured_and_decodings_are_remembered(llama, corpus, 
     assert decode_all([decoder], acts, max_tokens=4).equals(table)
     with pytest.raises(TypeError):
         decode_all([decoder], acts, max_tokens=5)
+
+
+def test_regenerating_near_the_end_of_the_context(llama):
+    acts = llama.capture(llama.read("Hi", "9" * 480 + "\n\nThe sea."), [])
+    assert [len(samples) for samples in Regenerated(llama).decode(acts, samples=2, max_tokens=30)] == [2, 2]

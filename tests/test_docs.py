@@ -17,7 +17,7 @@ def test_the_notebook_runs(path, tmp_path):
     assert {"text/html", "image/png"} <= shown
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/hooks.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/hooks.md", "docs/paragraph-decoding.md"])
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL))

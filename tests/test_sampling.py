@@ -60,7 +60,7 @@ def test_draws_follow_the_softmax():
     logits = torch.randn(1, 700, generator=torch.Generator().manual_seed(0))
     logits[0, ::3] = -torch.inf
     count = 40_000
-    tokens = draw(logits, torch.zeros(count, dtype=torch.long), torch.tensor(uniforms(0, 0, 0, count)), 1.5)
+    tokens = draw(logits.clone(), torch.zeros(count, dtype=torch.long), torch.tensor(uniforms(0, 0, 0, count)), 1.5)
     seen, odds = np.bincount(tokens, minlength=700), scipy.special.softmax(logits[0].double().numpy() / 1.5)
     assert not seen[::3].any()
     assert scipy.stats.chisquare(seen[odds > 0], count * odds[odds > 0]).pvalue > 0.01

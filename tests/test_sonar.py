@@ -35,7 +35,12 @@ def sonar(tmp_path_factory):
     path = tmp_path_factory.mktemp("sonar") / "pieces.model"
     with path.open("wb") as file:
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(TEXTS), model_writer=file, model_type="word", vocab_size=21, hard_vocab_limit=False, minloglevel=2
+            sentence_iterator=iter(TEXTS),
+            model_writer=file,
+            model_type="word",
+            vocab_size=21,
+            hard_vocab_limit=False,
+            minloglevel=2,
         )
     fairseq2.setup_fairseq2()
     tokenizer = NllbTokenizer(path, ["eng_Latn"], "eng_Latn")
@@ -51,7 +56,9 @@ def sonar(tmp_path_factory):
     )
     pad = tokenizer.vocab_info.pad_idx
     (source, source_mask), (target, _) = (
-        pad_seqs([tokenizer.create_encoder(task="translation", lang="eng_Latn", mode=mode)(text) for text in TEXTS], pad)
+        pad_seqs(
+            [tokenizer.create_encoder(task="translation", lang="eng_Latn", mode=mode)(text) for text in TEXTS], pad
+        )
         for mode in ("source", "target")
     )
     optimiser = torch.optim.Adam([*encoder.parameters(), *decoder.parameters()], 5e-3)

@@ -26,7 +26,7 @@ class Options:
     """A Llama-style model."""
     rows: int = 128
     """Generations in the batch."""
-    samples: tuple[int, ...] = (1, 16)
+    samples: tuple[int, ...] = (1,)
     """Samples per donor. With 1, every row is a different boundary, so rows share no work."""
     equal_tokens: int = 96
     """The length of every row in the run with equal token counts."""

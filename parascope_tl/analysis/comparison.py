@@ -16,18 +16,19 @@ def decode_all(decoders: Sequence[Decoder], acts: Activations, **settings: Any) 
     names = [decoder.name for decoder in decoders]
     if not names or len(set(names)) < len(names):
         raise ParascopeError(f"Pass decoders with different names, not {names}. Set `decoder.name` to rename one.")
-    truths = list(zip(acts.rows, acts.paragraphs, strict=True))
+    truths = list(zip(acts.rows, acts.paragraphs, (own.is_cut(index) for own, index in acts.sources), strict=True))
     return pd.DataFrame(
         {
             "method": decoder.name,
             "document": row.document,
             "paragraph": row.paragraph,
             "tokens": truth.n_tokens,
+            "cut": cut,
             "sample": sample,
             "reference": truth.text,
             "candidate": text,
         }
         for decoder in tqdm(decoders, desc="decoders", unit="decoder", disable=not settings.get("progress", True))
-        for (row, truth), texts in zip(truths, decoder.decode(acts, **settings), strict=True)
+        for (row, truth, cut), texts in zip(truths, decoder.decode(acts, **settings), strict=True)
         for sample, text in enumerate(texts)
     )

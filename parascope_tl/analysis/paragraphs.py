@@ -69,5 +69,9 @@ def held_out_rows(scope: Scope, corpus: Corpus, decoders: Sequence[Decoder], doc
     needed = list(dict.fromkeys(site for decoder in decoders for site in decoder.sites))
     acts = corpus.take("test", documents, [site for site in needed if site in corpus.sites])
     if missing := [site for site in needed if site not in corpus.sites]:
-        acts = replace(acts, tensors=acts.tensors | scope.capture(list(acts.documents.values()), missing).tensors)
+        fresh = scope.capture(list(acts.documents.values()), missing)
+        numbers = list(acts.documents)
+        places = {(numbers[row.document], row.paragraph): place for place, row in enumerate(fresh.rows)}
+        fresh = fresh[[places[row.document, row.paragraph] for row in acts.rows]]
+        acts = replace(acts, tensors=acts.tensors | fresh.tensors)
     return acts

@@ -117,7 +117,9 @@ def layer_scrub(
 ) -> Scrub:
     """Decode every `step`-th hybrid of each pair, both ways round. `settings` go to the decoder."""
     settings = {"samples": 12, "max_tokens": 32} | settings
-    Sampling(**settings)  # refuse a bad setting before any work
+    Sampling.of(**settings)  # refuse a bad setting before any work
+    if isinstance(pairs, TopicPair) or any(isinstance(pair, str) for pair in pairs):
+        raise ParascopeError("Pass a list of pairs, such as [('jazz', 'volcanoes')].")
     topics = [pair if isinstance(pair, TopicPair) else TopicPair(*pair) for pair in pairs]
     decoder = decoder or Continuation(scope)
     if not topics or not decoder.sites or step < 1:

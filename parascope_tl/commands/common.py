@@ -21,6 +21,7 @@ from ..viz.report import Report
 from .options import Experiment, Loading
 
 FORMAT = Format("run", 1)
+_OUTPUTS = ("results.csv", "samples.jsonl", "report.html")
 
 
 def load_scope(options: Loading, model: str, boundary: str | BoundaryRule = "paragraph") -> Scope:
@@ -78,12 +79,17 @@ def experiment(options: Experiment) -> Iterator[Run]:
     """Hold the output folder. One that has the results of other settings is refused."""
     settings = json.loads(json.dumps(asdict(options), default=str))
     del settings["out"]
-    folder = options.out or Path("runs") / f"{options.module}-{digest(settings)[:6]}"
+    fixed = {name: value for name, value in settings.items() if name not in options.may_change}
+    folder = options.out or Path("runs") / f"{options.module}-{digest(fixed)[:6]}"
     config = folder / "config.json"
     with exclusive(folder):
-        stored = FORMAT.load_manifest(config)["options"] if config.exists() else settings
-        # A run that failed before it made anything leaves only its configuration, which protects nothing.
-        if {path.name for path in folder.iterdir()} - {config.name, ".lock"}:
-            require_same_settings(folder, stored, settings)
+        held = {path.name for path in folder.iterdir()} - {".lock"}
+        if config.name in held:
+            stored = FORMAT.load_manifest(config)["options"]
+            # A run that failed before it made anything leaves only its configuration, which protects nothing.
+            if len(held) > 1:
+                require_same_settings(folder, {name: stored.get(name) for name in fixed}, fixed)
+        elif clashes := [name for name in held if name in _OUTPUTS or name.endswith(".png")]:
+            raise ParascopeError(f"{folder} holds a {min(clashes)} that is not from a run. Use another folder.")
         FORMAT.save_manifest(config, {"options": settings})
         yield Run(folder, settings)

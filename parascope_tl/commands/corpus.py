@@ -38,10 +38,13 @@ def corpus_sources(options: CorpusSettings, folder: Path) -> Iterable[Source]:
     if texts := options.texts:
         if options.prompts or options.writer:
             raise ParascopeError("--texts already has its prompts, so drop --prompts and --writer.")
+        if texts.suffix.lower() in (".txt", ""):
+            raise ParascopeError(f"The lines of {texts} cannot hold paragraphs. Use a table with a `text` column.")
         sources = _Rereadable(lambda: islice(read_texts(texts), options.documents))
     elif options.writer:
         # Written once: a request that fails now and works on a restart must not change the corpus.
-        origin = [options.writer, options.passages, options.dataset, options.documents]
+        passages = list(islice(read_texts(options.passages), options.documents)) if options.passages else None
+        origin = [options.writer, passages, options.dataset, options.documents]
         written = folder / f"prompts-{digest(origin)[:8]}.jsonl"
         if not written.exists():
             write_prompts(options, written)

@@ -43,6 +43,9 @@ def decode_held_out(
     cache: Path,
 ) -> pd.DataFrame:
     check_decode_settings(options)
+    for probe in probes:
+        probe.require_testable_on(corpus)
+    corpus.require_unseen(autoencoder.held_out, "The autoencoder")
     decoders = standard_decoders(scope, *probes, autoencoder, options.cheats)
     acts = held_out_rows(scope, corpus, decoders, options.test_documents)
     made_from = [corpus.digest, repr(scope), [probe.origin for probe in probes], autoencoder.identity]

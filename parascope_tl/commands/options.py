@@ -59,6 +59,8 @@ class Experiment(Studying, Embedding):
     """Default to the 135M model and a small job. Flags that you give still hold."""
 
     quick_defaults: ClassVar[dict[str, Any]]
+    may_change: ClassVar[tuple[str, ...]] = ()
+    """Options that a second run into the same folder may set differently."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -245,6 +247,8 @@ class FitProbe(ProbeSettings, FromCorpus):
     """The safetensors file to write."""
     encoder: str = defaults.ENCODER
     """The autoencoder's sentence-transformers model, or `sonar`."""
+    sites: tuple[str, ...] = ()
+    """Names or patterns among the stored sites. By default the attention and MLP outputs, or else all."""
     context_only: bool = False
     """Fit the control, on embeddings of the earlier text."""
 
@@ -277,8 +281,6 @@ class Score(ScoreSettings):
     """A CSV, TSV, JSON Lines or Parquet file."""
     out: Path
     """The JSON Lines file to write: each row as it was, with its scores."""
-    specificity: bool = False
-    """Also score specificity, for a table from `decode`."""
 
     module = "score"
 
@@ -303,6 +305,7 @@ class ParagraphDecoding(Experiment, CorpusSettings, AutoencoderSettings, ProbeSe
     """A trained autoencoder's folder, or `sonar` (non-commercial weights). By default one is trained."""
 
     module = "paragraph_decoding"
+    may_change = ("bleurt", "bleurt_model", "judge", "server", "key_variable", "concurrency", "device")
     quick_defaults: ClassVar = {
         "model": defaults.SMALL_MODEL,
         "documents": 14,

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from ..data.chat import require_safe_server
 from ..data.corpus import Corpus
+from ..decoders.lora_autoencoder import LoraAutoencoder
 from ..errors import ParascopeError
 from ..maps.examples import Encoder
 from ..maps.probe import Probe
@@ -36,21 +37,28 @@ def run(options: ParagraphDecoding) -> None:
             )
         print("1/5 Corpus")
         corpus = make_corpus(options, scope, sources, folder / "corpus")
+        for split in ("train", "validation", "test"):
+            corpus.take(split, 1, [])  # refuse an empty one before the training
         print("2/5 Autoencoder")
         autoencoder = given or make_autoencoder(options, corpus, folder / "autoencoder")
         print("3/5 Probes")
-        probe = _probe(options, corpus, autoencoder.encoder, False, folder / "probe.safetensors")
-        context_probe = _probe(options, corpus, autoencoder.encoder, True, folder / "context-probe.safetensors")
+        probe = _probe(options, corpus, autoencoder.encoder, None, folder / "probe.safetensors")
+        context_probe = _probe(options, corpus, autoencoder.encoder, [], folder / "context-probe.safetensors")
         print("4/5 Decoding")
         probes = (probe, context_probe)
         decoded = decode_held_out(options, scope, corpus, probes, autoencoder, options.seed, folder / ".cache")
         print("5/5 Scoring")
         scored = decoded.join(score_table(decoded, embedder, bleurt, judge, specificity=True))
         report = Report(f"Decoding the next paragraph of {options.model}")
+        if isinstance(autoencoder, LoraAutoencoder):
+            report.text(
+                f"TAE, the context probe and auto-decoded write at most {autoencoder.design.tokens} tokens, which is "
+                f"all that the autoencoder was taught. The other methods write up to {options.max_tokens}."
+            )
         output.finish(scope, report, describe_results(report, scored), scored)
 
 
-def _probe(options: ParagraphDecoding, corpus: Corpus, encoder: Encoder, context_only: bool, path: Path) -> Probe:
+def _probe(options: ParagraphDecoding, corpus: Corpus, encoder: Encoder, sites: list[str] | None, path: Path) -> Probe:
     if path.exists() and (probe := Probe.load(path)).origin.corpus == corpus.digest:
         return probe
-    return make_probe(options, corpus, encoder, context_only, path)
+    return make_probe(options, corpus, encoder, sites, path)

@@ -12,11 +12,12 @@ from .options import FitProbe, ProbeSettings
 
 def run(options: FitProbe) -> None:
     corpus = Corpus(options.corpus)
-    make_probe(options, corpus, load_encoder(options.encoder, options.device), options.context_only, options.out)
+    sites = corpus.take("train", 1).select(options.sites).sites if options.sites else None
+    encoder = load_encoder(options.encoder, options.device)
+    make_probe(options, corpus, encoder, [] if options.context_only else sites, options.out)
 
 
-def make_probe(options: ProbeSettings, corpus: Corpus, encoder: Encoder, context_only: bool, path: Path) -> Probe:
-    sites = () if context_only else None
+def make_probe(options: ProbeSettings, corpus: Corpus, encoder: Encoder, sites: list[str] | None, path: Path) -> Probe:
     probe = fit_probe(corpus, encoder, sites=sites, solver=options.solver, device=options.device, seed=options.seed)
     probe.save(path)
     figures = probe.origin.fit | (measure_probe(probe, corpus, encoder) if corpus.settings["test"] else {})

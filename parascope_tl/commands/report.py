@@ -5,6 +5,7 @@ import pandas as pd
 from ..analysis.results import long_enough, method_scores, paired_differences
 from ..decoders.continuation import Continuation
 from ..decoders.controls import ContextOnly, PreviousParagraph
+from ..errors import ParascopeError
 from ..files.folders import exclusive
 from ..files.tables import read_table
 from ..scoring.judge import score_shares
@@ -26,7 +27,10 @@ def run(options: MakeReport) -> None:
     rows = read_table(options.table, ["method", "reference", "candidate"], may_be_blank=["candidate"])
     table = pd.DataFrame(rows)
     scores = [name for name in table if name in ("bleurt", "specific", "chance") or name.startswith("judge_")]
+    scores = [name for name in scores if name != "judge_failed"]
     scored = numbers(table, ["document", "paragraph", "tokens", "cosine", *scores], options.table)
+    if (scored.groupby(["document", "paragraph"]).method.nunique() != scored.method.nunique()).any():
+        raise ParascopeError(f"The methods in {options.table} guess different paragraphs. Keep those that all share.")
     report = Report("Decoding the next paragraph")
     with exclusive(options.out):
         save_report(options.out, report, describe_results(report, scored))
@@ -54,6 +58,10 @@ def describe_results(report: Report, scored: pd.DataFrame) -> pd.DataFrame:
     return pd.concat(results, names=["rows"]).reset_index("rows")
 
 
+def _count_true(flags: pd.Series) -> int:
+    return int((flags.astype(str).str.casefold() == "true").sum())  # a CSV file has them as text
+
+
 def _wide(scores: pd.DataFrame) -> pd.DataFrame:
     parts = {score: part.set_index("method") for score, part in scores.groupby("score", sort=False)}
     table = parts["cosine"][["n"]].assign(
@@ -70,8 +78,10 @@ def _describe_scores(report: Report, name: str, title: str, rows: pd.DataFrame, 
         notes += [
             f"{paragraphs.chance.count()} have a later one, and chance specificity is {paragraphs.chance.mean():.3f}."
         ]
+    if "cut" in rows:
+        notes += [f"{_count_true(paragraphs.cut)} were cut short by the documents' token limit."]
     if "cosine_truncated" in rows:
-        notes += [f"The embedder cut short {int(rows.cosine_truncated.sum())} of {len(rows)} comparisons."]
+        notes += [f"The embedder cut short {_count_true(rows.cosine_truncated)} of {len(rows)} comparisons."]
     report.section(title, " ".join(notes))
     report.table(_wide(scores))
     shown = [score for score in ("cosine", "bleurt") if score in rows]
@@ -93,7 +103,7 @@ def _describe_judge(report: Report, rows: pd.DataFrame) -> None:
     shares = score_shares(rows)
     report.section(
         "The judge's rubric",
-        f"The judge gave no usable reply for {int(rows.judge_failed.sum())} of {len(rows)} rows. Those, and "
+        f"The judge gave no usable reply for {_count_true(rows.judge_failed)} of {len(rows)} rows. Those, and "
         "verdicts that a dimension does not apply, are counted apart and are in no score.",
     )
     report.figure("rubric", plots.cumulative_bars(shares), "The share of verdicts at each level or above.")

@@ -17,14 +17,17 @@ from .chatting import load_chat
 from .common import cache_beside, numbers, records, require_json_lines
 from .options import Score, ScoreSettings
 
+_PLACE = ["document", "paragraph", "tokens"]
+"""The columns from `decode` that specificity needs."""
+
 
 def run(options: Score) -> None:
     require_json_lines(options.out)
     rows = list(read_table(options.table, ["reference", "candidate"], ["method"], may_be_blank=["candidate"]))
     table = pd.DataFrame(rows)
-    if options.specificity:
-        table = numbers(table, ["document", "paragraph", "tokens"], options.table)
-    scores = score_table(table, *load_scorers(options, cache_beside(options.out)), options.specificity)
+    if specificity := set(_PLACE) <= set(table):
+        table = numbers(table, _PLACE, options.table)
+    scores = score_table(table, *load_scorers(options, cache_beside(options.out)), specificity)
     # The rows as they were read: a DataFrame would turn whole numbers with gaps into floats.
     write_json_lines(options.out, (row | own for row, own in zip(rows, records(scores), strict=True)))
     print(summary(scores.join(table.filter(["method", "document"]))).to_string(index=False))
@@ -42,6 +45,7 @@ def summary(scored: pd.DataFrame) -> pd.DataFrame:
     """For each method, the means with intervals, and the counts of what was cut short or failed."""
     scored = scored.assign(method=scored.method.fillna("") if "method" in scored else "all")
     groups = "document" if "document" in scored and scored.document.notna().all() else None
+    scored = scored.astype({groups: str}) if groups else scored
     methods = scored.groupby("method", sort=False)
     table = methods.size().to_frame("n")
     for column in scored.columns.drop(["method", "document"], errors="ignore"):

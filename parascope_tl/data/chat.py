@@ -3,12 +3,12 @@
 import json
 import logging
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import TypeVar
-from urllib.parse import urlsplit
 
 import openai
 from tqdm.auto import tqdm
@@ -92,6 +92,7 @@ class ServerChat(ChatModel):
         require_safe_server(url, key_variable)
         super().__init__([url, model], cache)
         self.url, self.model, self.concurrency = url, model, concurrency
+        self._was_reached = False
         key = os.environ[key_variable].strip() if key_variable else "none"
         self._client = openai.OpenAI(base_url=url, api_key=key, max_retries=retries, timeout=timeout)
 
@@ -109,6 +110,7 @@ class ServerChat(ChatModel):
             completion = self._client.chat.completions.create(
                 model=self.model, messages=[{"role": "user", "content": prompt}], max_tokens=max_tokens, temperature=0
             )
+            self._was_reached = True
             reply = completion.choices[0].message.content
             return reply if isinstance(reply, str) else None
         except (openai.AuthenticationError, openai.PermissionDeniedError, openai.NotFoundError) as error:
@@ -117,18 +119,20 @@ class ServerChat(ChatModel):
                 "ends in /v1), the model's name, and the variable that holds the key."
             ) from None
         except (openai.OpenAIError, ValueError, TypeError, LookupError, AttributeError) as error:
+            if type(error) is openai.APIConnectionError and not self._was_reached:
+                raise ParascopeError(
+                    f"Cannot connect to {self.url}. Check the URL, and that the server is up."
+                ) from None
             _log.warning("A request to %s failed (%s), and is counted.", self.url, type(error).__name__)
             return None
 
 
 def require_safe_server(url: str | None, key_variable: str | None) -> None:
     """Both are saved with a run's settings, so neither may be the key itself."""
-    if url is not None:
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname or "@" in parts.netloc or parts.query:
-            raise ParascopeError(
-                "Give the server as a plain URL such as http://localhost:8000/v1, with no password or query. "
-                "A key goes in an environment variable."
-            )
+    if url is not None and not re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[^?#\s]*)?", url):
+        raise ParascopeError(
+            "Give the server as a plain URL such as http://localhost:8000/v1, with no password or query. "
+            "A key goes in an environment variable."
+        )
     if key_variable and not os.environ.get(key_variable):
         raise ParascopeError("The key variable is not set. Give the name of an environment variable, not the key.")

@@ -40,9 +40,7 @@ class Corpus:
             for name, size in sizes.items():
                 path = self.folder / name
                 if not path.is_file() or path.stat().st_size != size:
-                    raise ParascopeError(
-                        f"{path} is missing or truncated. Delete it, and run the corpus command again to remake it."
-                    )
+                    raise ParascopeError(f"{path} is missing or truncated. Run the corpus command again to remake it.")
 
     @property
     def digest(self) -> str:
@@ -56,6 +54,20 @@ class Corpus:
             return "test"
         return "validation" if place < self.settings["test"] + self.settings["validation"] else "train"
 
+    def require_unseen(self, held_out: float, artefact: str) -> None:
+        """Splits are ranges of one hash, so a smaller test share means that some test prompts were trained on."""
+        if held_out < self.settings["test"]:
+            raise ParascopeError(
+                f"{artefact} was trained with test={held_out}, so it may have seen test documents of {self.folder}, "
+                f"which has test={self.settings['test']}. Train it on this corpus."
+            )
+
+    def empty_split(self, split: Split) -> ParascopeError:
+        return ParascopeError(
+            f"The corpus in {self.folder} has no {split} paragraphs. Documents are split by prompt, so use more "
+            "different prompts, or other test and validation shares."
+        )
+
     def documents(self, split: Split | None = None) -> Iterator[Document]:
         for shard in range(self.n_shards):
             yield from (own for own in self._documents(shard).values() if split in (None, self.split_of(own)))
@@ -65,10 +77,8 @@ class Corpus:
         sites = self.sites if sites is None else sites
         require_sites(sites, self.sites, "The reader", f"the corpus in {self.folder}")
         documents = self._documents(shard)
-        acts = Activations.load(
-            shard_path(self.folder, shard, ".safetensors"),
-            sites if any(document.paragraphs for document in documents.values()) else [],
-        )
+        has_rows = any(document.paragraphs for document in documents.values())
+        acts = Activations.load(shard_path(self.folder, shard, ".safetensors"), sites if has_rows else [])
         acts.model.require(self.model, f"Shard {shard} of {self.folder}")
         chosen = {index for index, document in documents.items() if split in (None, self.split_of(document))}
         rows = [place for place, row in enumerate(acts.rows) if row.document in chosen]
@@ -86,7 +96,7 @@ class Corpus:
             if left is not None and (left := left - len(kept)) == 0:
                 break
         if not parts:
-            raise ParascopeError(f"The corpus in {self.folder} has no {split} paragraphs. Make a larger one.")
+            raise self.empty_split(split)
         return Activations.concatenate(parts)
 
     def _documents(self, shard: int) -> dict[int, Document]:

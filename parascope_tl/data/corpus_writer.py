@@ -16,6 +16,7 @@ from ..files.folders import exclusive, require_same_settings
 from ..lens.activations import Activations
 from ..lens.documents import Document
 from ..lens.hook_points import Layers, Sites, probe_sites
+from ..lens.inputs import token_lists
 from ..lens.provenance import ModelIdentity
 from ..lens.scope import Scope
 from .corpus import FORMAT, Corpus, shard_path
@@ -46,6 +47,8 @@ def write_corpus(
     require_positive(shard_size=shard_size, max_tokens=max_tokens)
     if min(test, validation) < 0 or test + validation >= 1:
         raise ParascopeError(f"The shares test={test} and validation={validation} must leave some for training.")
+    if isinstance(sources, str | Path):
+        raise ParascopeError("Pass a list of prompts, not one text or a path. read_prompts(path) reads a file.")
     folder = Path(folder)
     sources = list(sources) if isinstance(sources, Iterator) else sources
     names = probe_sites(scope.runner.points, layers) if sites is None else scope.sites(sites, layers)
@@ -54,18 +57,32 @@ def write_corpus(
         "sites": names,
         "boundary": asdict(scope.boundary),
         "sampling": sampling,
+        "dtype": str(scope.dtype),
         "test": test,
         "validation": validation,
         "shard_size": shard_size,
-        **_describe(sources),
     }
+
+    def read(prompt: str, text: str) -> Document:
+        return scope.read(prompt, text, chat=chat and bool(prompt))
+
+    def check(source: Source) -> None:
+        if isinstance(source, str):
+            token_lists([scope.prompt_tokens(source, chat)], scope.codec, scope.model.cfg, max_tokens)
+        else:
+            read(*source)
 
     def make(batch: list[Any], first: int) -> tuple[list[Document], Activations]:
         if isinstance(batch[0], str):
             return scope.write_and_capture(batch, names, first_row=first, **sampling)
-        documents = [scope.read(prompt, text, chat=chat and bool(prompt)) for prompt, text in batch]
-        return documents, scope.capture(documents, names)
+        documents = [read(*source) for source in batch]
+        acts = scope.capture(documents, names)
+        # With no prompt, a first paragraph follows the start token alone, which is the same in every document.
+        return documents, acts[
+            [place for place, row in enumerate(acts.rows) if documents[row.document].prompt or row.paragraph]
+        ]
 
+    settings |= _describe(sources, check)
     with exclusive(folder):
         _resume(scope.identity, folder, settings)
         shards = _write_shards(folder, sources, settings, make)
@@ -74,11 +91,17 @@ def write_corpus(
     return Corpus(folder)
 
 
-def _describe(sources: Iterable[Source]) -> dict[str, Any]:
+def _describe(sources: Iterable[Source], check: Callable[[Source], None]) -> dict[str, Any]:
+    """Count and hash the sources, and refuse a bad one before any work is done."""
     digest, count = hashlib.sha256(), 0
     for source in sources:
-        digest.update(json.dumps(source).encode())
         count += 1
+        try:
+            check(source)
+        except ParascopeError as error:
+            cause = str(error).replace("Input 0", "It")
+            raise ParascopeError(f"Document {count}, {source!r:.60}: {cause}") from None
+        digest.update(json.dumps(source).encode())
     if not count:
         raise ParascopeError("There are no prompts or texts. Pass at least one.")
     return {"documents": count, "sources": digest.hexdigest()[:16]}
@@ -90,10 +113,6 @@ def _resume(model: ModelIdentity, folder: Path, settings: dict[str, Any]) -> Non
         stored = FORMAT.load_manifest(path)
         ModelIdentity(**stored["model"]).require(model, f"The corpus in {folder}")
         require_same_settings(folder, stored["settings"], settings)
-        for sizes in stored.get("shards", ()):
-            for name, size in sizes.items():
-                if (folder / name).exists() and (folder / name).stat().st_size != size:
-                    (folder / name).unlink()
     elif any(folder.glob("shard-*")):
         raise ParascopeError(f"{folder} holds shards but no manifest.json. Use another folder, or delete it.")
     FORMAT.save_manifest(path, {"model": asdict(model), "settings": settings})
@@ -110,7 +129,7 @@ def _write_shards(
     with tqdm(total=settings["documents"], desc="corpus", unit="document", smoothing=0) as bar:
         for shard, batch in enumerate(iter(lambda: list(islice(remaining, size)), [])):
             texts, tensors = (shard_path(folder, shard, suffix) for suffix in (".jsonl", ".safetensors"))
-            if texts.exists() and tensors.exists():
+            if _is_whole(texts, tensors, len(batch)):
                 bar.initial += len(batch)  # so that the time left is judged from new work only
             else:
                 tensors.unlink(missing_ok=True)  # written last, it must never outlive the texts that it is for
@@ -122,3 +141,12 @@ def _write_shards(
             sizes.append({path.name: path.stat().st_size for path in (texts, tensors)})
             bar.update(len(batch))
     return sizes
+
+
+def _is_whole(texts: Path, tensors: Path, documents: int) -> bool:
+    """A shard that was damaged after it was written, as by a broken copy, is made again."""
+    try:
+        Activations.load(tensors, sites=[])
+        return texts.read_bytes().count(b"\n") == documents
+    except (ParascopeError, FileNotFoundError):
+        return False

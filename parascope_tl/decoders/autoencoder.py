@@ -13,6 +13,8 @@ class Autoencoder(ABC):
     """Subclass it, set `encoder` and write `decode` to add your own."""
 
     encoder: Encoder
+    held_out: float = 1.0
+    """The test share of the corpus that it was trained on, if it was trained on one."""
 
     @property
     def identity(self) -> Any:

@@ -4,6 +4,7 @@ from typing import Any
 
 from ..errors import require_positive
 from ..lens.activations import Activations
+from ..lens.sampling import Sampling
 from ..lens.scope import Scope
 from .autoencoder import Autoencoder
 from .base import BLANK, Decoder, blank_prompt, per_row, sample_paragraphs, write_paragraphs
@@ -52,7 +53,15 @@ class Regenerated(Decoder):
     def guess(self, acts: Activations, **settings: Any) -> list[list[str]]:
         acts.model.require(self.scope.identity, "The capture")
         contexts = [own.tokens[: row.position + 1] for (own, _), row in zip(acts.sources, acts.rows, strict=True)]
-        return write_paragraphs(self.scope, contexts, **settings)
+        # Near the end of the model's context there is room for less, as there was for the true paragraph.
+        wanted = settings.pop("max_tokens", Sampling.max_tokens)
+        limits = [min(wanted, self.scope.model.cfg.n_ctx - len(context)) for context in contexts]
+        texts: dict[int, list[str]] = {}
+        for limit in set(limits):
+            rows = [row for row, own in enumerate(limits) if own == limit]
+            written = write_paragraphs(self.scope, [contexts[row] for row in rows], max_tokens=limit, **settings)
+            texts |= zip(rows, written, strict=True)
+        return [texts[row] for row in range(len(acts))]
 
 
 class AutoDecoded(Decoder):

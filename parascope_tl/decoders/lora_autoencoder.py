@@ -107,6 +107,7 @@ class LoraAutoencoder(Autoencoder):
             "encoder": self.encoder.name,
             "model": asdict(self.adapter.scope.identity),
             "design": asdict(self.design),
+            "held_out": self.held_out,
             "record": self.record,
         }
         FORMAT.save(Path(folder) / FILE, self.projection.state_dict(), manifest)  # last: it marks the folder whole
@@ -123,7 +124,7 @@ class LoraAutoencoder(Autoencoder):
         projection.load_state_dict(tensors)
         encoder = Embedder(manifest["encoder"], scope.runner.device)
         loaded = cls(encoder, Adapter.load(scope, folder), projection, Design(**manifest["design"]))
-        loaded.record = manifest["record"]
+        loaded.held_out, loaded.record = manifest["held_out"], manifest["record"]
         return loaded
 
 
@@ -159,33 +160,34 @@ def train_autoencoder(
             raise ParascopeError(f"{folder} already holds an adapter. Use another folder.")
         adapter = Adapter.create(scope, design.rank, 2 * design.rank, seed=training.seed)
         FORMAT.save_manifest(folder / "job.json", job)
-        texts, embeddings = _training_texts(corpus, encoder, paragraphs)
-        tokens = [scope.codec.encode_part(text) for text in texts]
+        tokens, embeddings = _training_texts(corpus, scope, encoder, paragraphs)
         projection = Projection(embeddings.shape[1], design.slots, scope.model.cfg.d_model)
         projection.start_from_words(embeddings, tokens, scope.runner.backend.root.get_input_embeddings().weight)
         autoencoder = LoraAutoencoder(encoder, adapter, projection, design)
-        examples = [
-            Example(autoencoder.prompt, [*own, scope.tokenizer.eos_token_id][: design.tokens]) for own in tokens
-        ]
+        examples = [Example(autoencoder.prompt, own[: design.tokens]) for own in tokens]
         start, checkpoint = time.perf_counter(), folder / "checkpoint.safetensors"
         losses = train(
             adapter, examples, lambda rows: autoencoder.inject(embeddings[rows]), training, projection, checkpoint
         )
         autoencoder.record = {"rows": len(examples), "seconds": time.perf_counter() - start, "losses": losses}
+        autoencoder.held_out = corpus.settings["test"]
         autoencoder.save(folder)
         checkpoint.unlink(missing_ok=True)
     return autoencoder
 
 
-def _training_texts(corpus: Corpus, encoder: Embedder, most: int) -> tuple[list[str], Float[Tensor, "row width"]]:
-    texts: list[str] = []
+def _training_texts(
+    corpus: Corpus, scope: Scope, encoder: Embedder, most: int
+) -> tuple[list[list[int]], Float[Tensor, "row width"]]:
+    """Paragraphs' tokens, with an EOS after those that really ended, and their embeddings."""
+    tokens: list[list[int]] = []
     vectors = []
     for shard in range(corpus.n_shards):
-        if own := [paragraph.text for paragraph in corpus.shard(shard, "train", []).paragraphs][: most - len(texts)]:
-            texts += own
-            vectors.append(ShardEmbeddings(corpus, shard, encoder).embed(own).vectors)
-        if len(texts) == most:
-            break
-    if len(texts) < 2:
-        raise ParascopeError(f"The corpus in {corpus.folder} has too few training paragraphs. Make a larger one.")
-    return texts, torch.cat(vectors)
+        if len(tokens) < most and (sources := corpus.shard(shard, "train", []).sources[: most - len(tokens)]):
+            texts = [document.paragraphs[index].text for document, index in sources]
+            endings = [[] if document.is_cut(index) else [scope.tokenizer.eos_token_id] for document, index in sources]
+            tokens += [scope.codec.encode_part(text) + ending for text, ending in zip(texts, endings, strict=True)]
+            vectors.append(ShardEmbeddings(corpus, shard, encoder).embed(texts).vectors)
+    if len(tokens) < 2:
+        raise corpus.empty_split("train")
+    return tokens, torch.cat(vectors)

@@ -68,7 +68,7 @@ class Sonar(Autoencoder):
         return cls(to_vector, to_text, encoder if isinstance(encoder, str) else "custom SONAR", language)
 
     def decode(self, embeddings: Float[Tensor, "row width"], **settings: Any) -> list[list[str]]:
-        sampling = Sampling(**settings)
+        sampling = Sampling.of(**settings)
         texts = self._to_text.predict(
             embeddings.to(next(self._to_text.parameters())),
             target_lang=self._language,

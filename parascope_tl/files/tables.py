@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -62,6 +63,7 @@ def _named(
     record: Record = {}
     for given, value in cells.items():
         name = known.get(_plain(given), given)
+        value = None if isinstance(value, float) and math.isnan(value) else value  # how pandas saves a gap
         if name in record:
             raise ParascopeError(f"{place}: two columns are called {name!r}. Rename one.")
         if _plain(given) in known:

@@ -117,8 +117,9 @@ class Activations:
         documents: dict[int, Document] = {}
         for part in parts:
             part.model.require(first.model, "A part of these activations")
-            clash = any(documents.get(index, own) != own for index, own in part.documents.items())
-            shift = max(documents) + 1 if clash else 0
+            taken = {row.document for row in rows}
+            same = {index for index, own in part.documents.items() if documents.get(index) == own}
+            shift = max(taken) + 1 if taken & {row.document for row in part.rows} - same else 0
             rows += [replace(row, document=row.document + shift) for row in part.rows]
             documents |= {index + shift: document for index, document in part.documents.items()}
         tensors = {site: torch.cat([part[site] for part in parts]) for site in first.sites}

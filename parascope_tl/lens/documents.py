@@ -41,6 +41,10 @@ class Document:
         paragraph = self.paragraphs[index]
         return self.tokens[paragraph.boundary + 1 : paragraph.end]
 
+    def is_cut(self, index: int) -> bool:
+        """Whether the token limit ended this paragraph."""
+        return self.finish == "length" and self.paragraphs[index].end == len(self.tokens)
+
     def show(self, scores: Sequence[float] | None = None) -> View:
         """The tokens, coloured by one score each, with the boundaries marked."""
         return token_view(self.pieces, scores, marked=[paragraph.boundary for paragraph in self.paragraphs])

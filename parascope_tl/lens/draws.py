@@ -24,7 +24,7 @@ def draw(
     quantiles: Float[Tensor, " draw"],
     temperature: float,
 ) -> list[int]:
-    """One token per quantile, by the inverse CDF of the batch row that `owners` names."""
+    """One token per quantile, by the inverse CDF of the batch row that `owners` names. Overwrites the logits."""
     owners, quantiles = owners.to(logits.device), quantiles.to(logits.device)
     peak = logits.amax(dim=-1, keepdim=True).float()
     if not peak.isfinite().all():
@@ -34,7 +34,7 @@ def draw(
         )
     if temperature == 0:
         return logits.argmax(dim=-1)[owners].tolist()
-    weights = (logits - peak).div_(temperature).clamp_(min=_LOWEST_EXPONENT).exp_()
+    weights = logits.float().sub_(peak).div_(temperature).clamp_(min=_LOWEST_EXPONENT).exp_()
     if spare := -weights.shape[1] % _BLOCK:
         weights = torch.nn.functional.pad(weights, (0, spare))
     # Find the block, then the token in it: a running sum over a whole vocabulary is slow and loses precision.

@@ -12,8 +12,10 @@ def pick_device(device: str | torch.device | None = None) -> torch.device:
     best = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     if device is None:
         return best or torch.device("cpu")
-    available = ["cpu", *([best.type] if best else [])]
-    if str(device).partition(":")[0] not in available:
+    available = ["cpu", "cpu:0"]
+    if best:
+        available += [best.type, *(f"{best.type}:{index}" for index in range(torch.accelerator.device_count()))]
+    if str(device) not in available:
         raise ParascopeError(f"The device {str(device)!r} is not available. Use one of {available}.")
     return torch.device(device)
 

@@ -54,8 +54,7 @@ class ModelClass(ABC):
 
     def identity(self) -> ModelIdentity:
         cfg, name = self.model.cfg, self.model.cfg.model_name
-        blocks = [self.model.blocks[layer] for layer in (0, cfg.n_layers // 2, cfg.n_layers - 1)]
-        signs = [count for block in blocks for count in _sign_counts(block)]
+        signs = [count for block in self.model.blocks for count in _sign_counts(block)]
         essentials = [getattr(cfg, "architecture", None) or cfg.original_architecture, cfg.n_layers, signs or name]
         fingerprint = hashlib.sha256(repr(essentials).encode()).hexdigest()[:12]
         processing = "processed" if self.is_processed() else "unprocessed"

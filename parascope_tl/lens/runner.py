@@ -13,6 +13,7 @@ from . import wiring
 from .cpu_linear import fast_linears
 from .hook_points import SUBLAYER_OUTPUTS, HookPoints
 from .hooks import EditHook, Hook, PositionedHook, attached, to_lens_hooks
+from .interventions import Intervention
 from .kv_cache import KVCache
 from .model_classes import Logits, Mask, ModelClass, Tokens
 from .positions import Frame
@@ -63,6 +64,7 @@ class Runner:
     ) -> Iterator["Session"]:
         """Passes without gradients. `long` says that there will be enough to repay some preparation."""
         twin = self._current_twin()
+        hooks = [hooks] if isinstance(hooks, Intervention) else hooks
         with ExitStack() as stack:
             stack.enter_context(self.hooked([*hooks, *((reader.site, reader) for reader in readers)]))  # type: ignore[misc]
             stack.enter_context(torch.no_grad())
@@ -148,7 +150,7 @@ class Session:
             hook.hits(frame)
 
     def run(self, tokens: Tokens, mask: Mask, frame: Frame, cache: KVCache | None = None) -> Logits:
-        """Logits of at least the last token."""
+        """Logits of at least the last token, which the caller may overwrite."""
         runner = self._runner
         due = [hook for hook in self._beyond_twin if hook.hits(frame)]
         forward = self.twin.forward if self.twin and not due else runner.backend.forward
@@ -161,7 +163,7 @@ class Session:
         for hook in due:
             if not hook.fired:
                 raise ParascopeError(f"{hook.site} exists but never fires in this model. Choose another site.")
-        return logits
+        return logits.clone() if self.lockstep else logits  # a plain hook may have kept the tensor
 
 
 def _count_hooks(module: nn.Module) -> int:

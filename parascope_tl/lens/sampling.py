@@ -6,9 +6,9 @@ samples draw different tokens, and leaves when they have all finished.
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from math import ceil
-from typing import Protocol
+from typing import Any, Protocol, Self
 
 import torch
 from jaxtyping import Bool, Float
@@ -16,7 +16,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..errors import ParascopeError, require_positive
-from .boundaries import BoundaryRule
+from .boundaries import BoundaryRule, as_rule
 from .capture import bar_options
 from .draws import draw, uniforms
 from .hardware import free_bytes, length_groups
@@ -47,6 +47,14 @@ class Sampling:
     first_row: int = 0
     """The number of the first prompt, so that a job cut into calls draws what one call would."""
     progress: bool = True
+
+    @classmethod
+    def of(cls, stop: str | BoundaryRule | None = None, **settings: Any) -> Self:
+        """From a caller's keywords."""
+        known = [field.name for field in fields(cls)]
+        if unknown := settings.keys() - set(known):
+            raise ParascopeError(f"There is no setting called {min(unknown)!r}. Use {', '.join(known)}.")
+        return cls(stop=as_rule(stop) if stop else None, **settings)
 
     def __post_init__(self) -> None:
         require_positive(samples=self.samples, max_tokens=self.max_tokens, batch_size=self.batch_size)

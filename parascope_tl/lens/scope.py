@@ -74,6 +74,10 @@ class Scope:
         return self.model.cfg.n_layers
 
     @property
+    def dtype(self) -> torch.dtype:
+        return next(self.runner.backend.root.parameters()).dtype
+
+    @property
     def identity(self) -> ModelIdentity:
         return self.runner.backend.identity()
 
@@ -90,18 +94,9 @@ class Scope:
         with self.runner.hooked(hooks):
             yield self
 
-    def generate(
-        self,
-        prompts: Inputs,
-        *,
-        hooks: Sequence[Hook] = (),
-        stop: str | BoundaryRule | None = None,
-        **settings: Any,
-    ) -> list[Generation]:
+    def generate(self, prompts: Inputs, *, hooks: Sequence[Hook] = (), **settings: Any) -> list[Generation]:
         """Continue texts or token lists as they are. `settings` are the fields of `Sampling`."""
-        return self._generate(
-            checked.as_list(prompts), hooks, Sampling(stop=as_rule(stop) if stop else None, **settings)
-        )
+        return self._generate(checked.as_list(prompts), hooks, Sampling.of(**settings))
 
     def write(
         self, prompts: str | Sequence[str], *, chat: bool = True, hooks: Sequence[Hook] = (), **settings: Any
@@ -120,8 +115,8 @@ class Scope:
     ) -> tuple[list[Document], Activations]:
         """`write` and `capture` in one pass. A document with no text has no rows."""
         names = self.sites(sites, layers)
-        if settings.get("samples", 1) != 1 or any(map(has_key_axis, names)):
-            raise ParascopeError("For several samples or attention patterns, call write and then capture.")
+        if settings.get("samples", 1) != 1 or "hooks" in settings or any(map(has_key_axis, names)):
+            raise ParascopeError("For several samples, hooks or attention patterns, call write and then capture.")
         recorder = BoundaryRecorder(self.runner, names, self.boundary)
         documents = self._write(prompts, chat, (), settings, recorder)
         rows = [row for index, own in enumerate(documents) for row in checked.boundary_rows(index, own)]
@@ -139,7 +134,7 @@ class Scope:
 
     def read(self, prompt: str, text: str, *, chat: bool = True) -> Document:
         """The Document in which the model answered `prompt` with `text`."""
-        document = self._document(prompt, self._prompt_tokens(prompt, chat), self.codec.encode_part(text), None)
+        document = self._document(prompt, self.prompt_tokens(prompt, chat), self.codec.encode_part(text), None)
         if not document.paragraphs:
             raise ParascopeError("The text is blank, so it has no boundary. Pass at least one paragraph.")
         checked.token_lists([document], self.codec, self.model.cfg)
@@ -186,16 +181,17 @@ class Scope:
         observer: Observer | None = None,
     ) -> list[Document]:
         texts = checked.as_list(prompts)
-        starts = [self._prompt_tokens(prompt, chat) for prompt in texts]
+        starts = [self.prompt_tokens(prompt, chat) for prompt in texts]
         room = max(1, self.model.cfg.n_ctx - max(map(len, starts)))
         settings.setdefault("max_tokens", min(DOCUMENT_TOKENS, room))
-        chosen = Sampling(**settings)
+        chosen = Sampling.of(**settings)
         return [
             self._document(texts[index // chosen.samples], starts[index // chosen.samples], own.tokens, own.finish)
             for index, own in enumerate(self._generate(starts, hooks, chosen, observer))
         ]
 
-    def _prompt_tokens(self, prompt: str, chat: bool) -> list[int]:
+    def prompt_tokens(self, prompt: str, chat: bool = True) -> list[int]:
+        """The ids that `write` and `read` put before the text."""
         if not isinstance(prompt, str) or (chat and not prompt.strip()):
             raise ParascopeError(f"The prompt {prompt!r:.60} is empty or not text. Pass the user's message.")
         return self.codec.encode_chat(prompt) if chat else self.codec.encode(prompt) or [self.codec.start]
@@ -216,5 +212,4 @@ class Scope:
         return Activations(tensors, rows, self.identity, documents)
 
     def __repr__(self) -> str:
-        weight = next(self.runner.backend.root.parameters())
-        return f"Scope({self.model.cfg.model_name}, {self.n_layers} layers, {weight.dtype} on {weight.device})"
+        return f"Scope({self.model.cfg.model_name}, {self.n_layers} layers, {self.dtype} on {self.runner.device})"

@@ -10,7 +10,6 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..data.corpus import Corpus, Split
-from ..errors import ParascopeError
 from ..files.cache import digest
 from ..files.formats import Format
 from ..lens.activations import Activations
@@ -65,7 +64,7 @@ def corpus_chunks(corpus: Corpus, split: Split, encoder: Encoder, sites: Sequenc
 
     chunks = [partial(load, shard) for shard in range(corpus.n_shards) if len(corpus.shard(shard, split, []))]
     if not chunks:
-        raise ParascopeError(f"The corpus in {corpus.folder} has no {split} paragraphs. Make a larger one.")
+        raise corpus.empty_split(split)
     return chunks
 
 

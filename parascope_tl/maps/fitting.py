@@ -46,7 +46,7 @@ def fit_probe(
     truncated = sum(int(shard.all.truncated.sum()) for shard in embedded)
 
     start = time.perf_counter()
-    origin = Origin(corpus.model, list(sites), encoder.name, corpus.digest)
+    origin = Origin(corpus.model, list(sites), encoder.name, corpus.digest, corpus.settings["test"])
     probe = _with_normalisers(train, hidden if solver == "mlp" else None, origin).to(pick_device(device))
     held_out = Normalised(validation, probe)
     if solver == "ridge":
@@ -71,7 +71,7 @@ def fit_probe(
 @torch.no_grad()
 def measure_probe(probe: Probe, corpus: Corpus, encoder: Encoder) -> dict[str, float]:
     """On the test documents: squared error in z-scores, where the mean gets about 1, and cosine with the target."""
-    probe.origin.model.require(corpus.model, "The probe")
+    probe.require_testable_on(corpus)
     probe.require_encoder(encoder.name)
     chunks = corpus_chunks(corpus, "test", encoder, probe.sites)
     cosines = [torch.cosine_similarity(probe(inputs).cpu(), targets) for inputs, targets in (own() for own in chunks)]

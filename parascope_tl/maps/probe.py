@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from ..data.corpus import Corpus
 from ..errors import ParascopeError
 from ..files.formats import Format
 from ..lens.activations import Activations
@@ -27,6 +28,8 @@ class Origin:
     """Empty for the context-only probe, which reads embeddings of the earlier text."""
     encoder: str
     corpus: str
+    held_out: float
+    """The corpus's test share."""
     fit: dict[str, Any] = field(default_factory=dict)
     """The solver, its settings and what it measured."""
 
@@ -53,6 +56,10 @@ class Probe(nn.Module):
         self.origin.model.require(acts.model, "The probe")
         require_sites(self.sites, acts.sites, "The probe", "the capture")
         return self(features_of(acts, self.sites)).cpu()
+
+    def require_testable_on(self, corpus: Corpus) -> None:
+        self.origin.model.require(corpus.model, "The probe")
+        corpus.require_unseen(self.origin.held_out, "The probe")
 
     def require_encoder(self, name: str) -> None:
         if name != self.origin.encoder:

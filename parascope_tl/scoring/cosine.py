@@ -54,6 +54,8 @@ class Embedder:
 
     def cosine(self, references: Sequence[str], candidates: Sequence[str]) -> pd.DataFrame:
         """For each pair, `cosine`, and `truncated` if the embedder cut either text short."""
+        if isinstance(references, str) or isinstance(candidates, str):
+            raise ParascopeError("Pass two lists of texts, also for a single pair.")
         if len(references) != len(candidates):
             raise ParascopeError(f"There are {len(references)} references and {len(candidates)} candidates. Pair them.")
         both = self.embed([*references, *candidates])
