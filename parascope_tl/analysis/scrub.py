@@ -75,7 +75,7 @@ class Scrub:
     def show(self) -> View:
         """The samples by depth: blue where nearer A's paragraph, red where nearer B's."""
         scored = self.samples.assign(lean=self.samples.cosine_a - self.samples.cosine_b)
-        runs = dict(list(scored.groupby(["pair", "direction"])))
+        runs = dict(list(scored.sort_values("lean", ascending=False).groupby(["pair", "direction"])))
         samples = [
             [list(zip(own.text, own.lean, strict=True)) for _, own in run.groupby("depth")] for run in runs.values()
         ]

@@ -81,7 +81,9 @@ def _describe_document(report: Report, document: Document, index: int, samples: 
     if samples.empty:
         return
     first = samples[samples["sample"] == 0]
-    cells = first.assign(cell=first.candidate + first.cosine.map("\n(cosine {:.2f})".format))
+    cells = first.assign(
+        cell=first.candidate.replace("", "(wrote nothing)") + first.cosine.map("\n(cosine {:.2f})".format)
+    )
     table = cells.pivot(index=["paragraph", "reference"], columns="method", values="cell")[first.method.unique()]
     report.table(table.reset_index("reference").rename(columns={"reference": "true paragraph"}))
     scores = [0.0] * len(document.tokens)

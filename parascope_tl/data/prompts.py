@@ -9,12 +9,11 @@ from ..files.tables import read_table
 from .chat import ChatModel, quoted
 
 _PASSAGE_CHARACTERS = 3000
-_REQUEST = """Here is a passage, as a JSON string:
-{passage}
+# It has no worked example, because small models copy one whatever the passage says.
+_REQUEST = """Passage: {passage}
 
-Invent the assignment that could have led someone to write it. In one short paragraph, name the kind of text, \
-give it a title, sketch its topics loosely and say how many paragraphs it should have. Reply with the \
-assignment alone, and begin with the word "Write"."""
+In one sentence, ask a journalist for an article, essay or other piece of prose on the subject of this passage. \
+Mention a title, a few loose topics and the number of paragraphs. Your sentence must start with "Write"."""
 
 
 def read_prompts(path: str | Path) -> Iterator[str]:
@@ -40,11 +39,11 @@ def stream_passages(dataset: str = PASSAGES) -> Iterator[str]:
 
 
 def prompts_from_passages(chat: ChatModel, passages: Sequence[str]) -> list[str | None]:
-    """An assignment for the first 3,000 characters of each passage; None where the model gave none."""
+    """A prompt for the first 3,000 characters of each passage; None where the model gave none."""
     requests = [_REQUEST.format(passage=quoted(passage[:_PASSAGE_CHARACTERS])) for passage in passages]
-    return chat.ask(requests, _assignment, max_tokens=160)
+    return chat.ask(requests, _request_in, max_tokens=160)
 
 
-def _assignment(reply: str) -> str | None:
+def _request_in(reply: str) -> str | None:
     lines = (line.strip().strip('"*') for line in reply.splitlines())
     return next((line for line in lines if line.startswith("Write ")), None)
