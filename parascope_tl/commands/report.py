@@ -67,7 +67,9 @@ def _wide(scores: pd.DataFrame) -> pd.DataFrame:
     table = parts["cosine"][["n"]].assign(
         **{score: with_intervals(part, 1 if score == "lookahead" else 3) for score, part in parts.items()}
     )
-    table["lookahead"] = table["lookahead"].str.replace(r"^inf.*", "past the curve", regex=True)
+    table["lookahead"] = (
+        table["lookahead"].str.replace(r"^inf.*", "past the curve", regex=True).str.replace("inf", "beyond")
+    )
     return table.drop(columns="chance", errors="ignore").rename(columns={"specific": "specificity"}).reset_index()
 
 
