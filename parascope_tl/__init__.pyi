@@ -1,3 +1,4 @@
+from .analysis.forecasting import watch as watch
 from .analysis.scrub import layer_scrub as layer_scrub
 from .data.corpus import Corpus as Corpus
 from .data.corpus_writer import write_corpus as write_corpus
@@ -6,6 +7,7 @@ from .decoders.baselines import Blind as Blind
 from .decoders.continuation import Continuation as Continuation
 from .decoders.continuation import FirstTokenOnly as FirstTokenOnly
 from .decoders.tae import TAE as TAE
+from .decoders.trained import Trained as Trained
 from .errors import ParascopeError as ParascopeError
 from .lens.activations import Activations as Activations
 from .lens.boundaries import BoundaryRule as BoundaryRule
@@ -18,4 +20,5 @@ from .lens.interventions import Patch as Patch
 from .lens.scope import Scope as Scope
 from .maps.fitting import fit_probe as fit_probe
 from .maps.probe import Probe as Probe
+from .oracle.asking import Oracle as Oracle
 from .scoring.cosine import Embedder as Embedder

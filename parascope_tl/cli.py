@@ -1,22 +1,34 @@
 """The `parascope-tl` command, and the entry point of the experiment scripts."""
 
+import difflib
 import importlib
+import os
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack, redirect_stdout
 
 import tyro
 
 from .commands.options import COMMANDS, Command, Experiment
 from .errors import ParascopeError
 
+_PROGRAM = "parascope-tl"
+_PURPOSE = "Read what a language model is about to write from its activations."
+
 
 def main(args: Sequence[str] | None = None) -> None:
     args = list(sys.argv[1:] if args is None else args)
-    if args and args[0] in COMMANDS:
-        run(COMMANDS[args[0]], args[1:], f"parascope-tl {args[0]}")
-    else:  # prints the help or the error, and exits
-        description = "Read what a language model is about to write from its activations."
-        tyro.extras.subcommand_cli_from_dict({**COMMANDS}, args=args, prog="parascope-tl", description=description)
+    for words in (1, 2):
+        if (name := " ".join(args[:words])) in COMMANDS:
+            return run(COMMANDS[name], args[words:], f"{_PROGRAM} {name}")
+    group = [name for name in COMMANDS if args and name.startswith(f"{args[0]} ")]
+    if not args or args[-1] in ("-h", "--help") or (group and len(args) == 1):
+        print(f"usage: {_PROGRAM} COMMAND [--help]\n\n{_PURPOSE}\n")
+        print("\n".join(f"  {name:<20}{COMMANDS[name].__doc__}" for name in group or COMMANDS))
+        return None
+    given = " ".join(args[: 2 if group else 1])
+    nearest = difflib.get_close_matches(given, COMMANDS, n=1, cutoff=0)[0]
+    sys.exit(f"error: There is no command {given!r}. The nearest is {nearest!r}, and --help lists them all.")
 
 
 def run(command: type[Command], args: Sequence[str] | None = None, prog: str | None = None) -> None:
@@ -25,9 +37,21 @@ def run(command: type[Command], args: Sequence[str] | None = None, prog: str | N
     if isinstance(options, Experiment) and options.quick:
         options = tyro.cli(command, args=args, prog=prog, default=command(**options.quick_defaults))
     try:
-        importlib.import_module(f"parascope_tl.commands.{command.module}").run(options)
+        _carry_out(options)
     except (ParascopeError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         print("Stopped. Finished files are kept.", file=sys.stderr)
         sys.exit(130)
+
+
+def _carry_out(options: Command) -> None:
+    # Imported late, because they load torch.
+    from . import processes
+    from .lens.hardware import reuse_freed_memory
+
+    reuse_freed_memory()
+    with processes.together(getattr(options, "device", None)), ExitStack() as stack:
+        if processes.rank():
+            stack.enter_context(redirect_stdout(stack.enter_context(open(os.devnull, "w"))))
+        importlib.import_module(f"parascope_tl.commands.{options.module}").run(options)

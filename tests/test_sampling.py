@@ -10,6 +10,7 @@ from reference import random_tokens, script
 import parascope_tl as pt
 from parascope_tl.lens import sampling
 from parascope_tl.lens.draws import draw, uniforms
+from parascope_tl.lens.session import Session
 
 GREEDY = {"temperature": 0.0, "ignore_eos": True}
 WATCH = ("blocks.0.attn.hook_z", lambda state, hook: None)
@@ -61,6 +62,7 @@ def test_draws_follow_the_softmax():
     logits[0, ::3] = -torch.inf
     count = 40_000
     tokens = draw(logits.clone(), torch.zeros(count, dtype=torch.long), torch.tensor(uniforms(0, 0, 0, count)), 1.5)
+    tokens = tokens.numpy()
     seen, odds = np.bincount(tokens, minlength=700), scipy.special.softmax(logits[0].double().numpy() / 1.5)
     assert not seen[::3].any()
     assert scipy.stats.chisquare(seen[odds > 0], count * odds[odds > 0]).pvalue > 0.01
@@ -86,10 +88,8 @@ def test_a_plain_hook_sees_every_row_at_every_step(scope, route):
 
 
 def test_equal_samples_share_a_row_and_finished_rows_leave(llama, monkeypatch):
-    sizes, run = [], sampling.Session.run
-    monkeypatch.setattr(
-        sampling.Session, "run", lambda s, tokens, *rest: sizes.append(len(tokens)) or run(s, tokens, *rest)
-    )
+    sizes, passing = [], Session.passing
+    monkeypatch.setattr(Session, "passing", lambda own, frame: sizes.append(len(frame.rows)) or passing(own, frame))
     llama.generate(random_tokens(3, 3), samples=8, max_tokens=4, **GREEDY)
     assert sizes == [2] * 4
     sizes.clear()

@@ -1,127 +1,71 @@
 """Continuation ParaScope against TransformerLens's and transformers' own generation, on the same transplants."""
 
-import time
-from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import pandas as pd
+import peers
 import torch
-import tyro
-from torch import Tensor
-from transformers import AutoModelForCausalLM, GenerationConfig, StoppingCriteria
+from harness import OURS, Bench, Job, main
 
 import parascope_tl as pt
-from parascope_tl.data.writing_prompts import builtin_prompts
-from parascope_tl.defaults import SMALL_MODEL
-
-TEMPERATURE = 0.3
+from parascope_tl.analysis.scrub import hybrids
 
 
-@dataclass(frozen=True)
-class Options:
-    model: str = SMALL_MODEL
-    """A Llama-style model."""
-    rows: int = 128
-    """Generations in the batch."""
-    samples: tuple[int, ...] = (1,)
-    """Samples per donor. With 1, every row is a different boundary, so rows share no work."""
-    equal_tokens: int = 96
-    """The length of every row in the run with equal token counts."""
-    max_tokens: int = 128
-    """The limit in the whole job, where a row may end with its paragraph."""
-    device: str | None = None
-    dtype: str | None = None
+def measure(bench: Bench) -> None:
+    options = bench.options
+    for rows in (*options.few_rows, options.rows):
+        for samples in options.samples if rows == options.rows else (1,):
+            name = f"{rows} rows" + f" of {samples} samples" * (samples > 1)
+            _compare(bench, f"equal tokens, {name}", partial(_boundaries, bench, rows // samples), samples, whole=False)
+            if rows == options.rows:
+                _compare(bench, f"whole job, {name}", partial(_boundaries, bench, rows // samples), samples, whole=True)
+    # What these two experiments generate. Their scoring would be the same work for everyone.
+    _compare(bench, "layer scrub", partial(_hybrids, bench), max(1, options.rows // 16), whole=True)
+    _compare(bench, "temporal scan", partial(_around_a_boundary, bench), max(1, options.rows // 5), whole=True)
 
 
-class ParagraphEnd(StoppingCriteria):
-    """Lets transformers finish once every row has, as a careful user would."""
-
-    def __init__(self, scope: pt.Scope, start: int) -> None:
-        self.scope, self.start = scope, start
-
-    def __call__(self, ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
-        texts = self.scope.tokenizer.batch_decode(ids[:, self.start :])
-        return torch.tensor([self.scope.boundary.is_complete(text) for text in texts], device=ids.device)
+def _boundaries(bench: Bench, count: int) -> pt.Activations:
+    """Different tokens, so that the rows share no work."""
+    documents, acts = bench.written
+    if count > len(acts):
+        acts = pt.Activations.concatenate([acts, *(bench.scope.capture(documents, at=-back) for back in (3, 6))])
+    return acts[[row % len(acts) for row in range(count)]]
 
 
-def transplant(value: Tensor, state: Tensor) -> Tensor:
-    if state.shape[1] > 1:  # the prefill
-        state[:, -1] = value[:, 0].to(state)
-    return state
+def _hybrids(bench: Bench) -> pt.Activations:
+    depths = torch.linspace(0, bench.scope.n_layers + 1, 8).long().tolist()
+    return hybrids(bench.written[1][[0, -1]], [(side, 1 - side, depth) for side in (0, 1) for depth in depths])
 
 
-def with_bridge(scope: pt.Scope, prompts: Tensor, acts: pt.Activations, tokens: int, whole: bool) -> None:
-    hooks = [(site, lambda state, hook, site=site: transplant(acts[site], state)) for site in acts.sites]
-    with scope.model.hooks(fwd_hooks=hooks):
-        scope.model.generate(prompts, max_new_tokens=tokens, temperature=TEMPERATURE, stop_at_eos=whole, verbose=False)
+def _around_a_boundary(bench: Bench) -> pt.Activations:
+    document = max(bench.written[0], key=lambda own: len(own.paragraphs))
+    middle = document.paragraphs[min(1, len(document.paragraphs) - 1)].boundary
+    return bench.scope.capture([document.tokens[: middle + 1 + offset] for offset in range(-10, 11, 5)], at=-1)
 
 
-def with_transformers(
-    plain: Any, scope: pt.Scope, prompts: Tensor, acts: pt.Activations, tokens: int, whole: bool
-) -> None:
-    with ExitStack() as stack:
-        for module, site in zip([plain.model.embed_tokens, *plain.model.layers], acts.sites, strict=True):
-            stack.enter_context(
-                module.register_forward_hook(lambda _, __, state, site=site: transplant(acts[site], state))
-            )
-        plain.generate(
-            prompts,
-            attention_mask=torch.ones_like(prompts),
-            do_sample=True,
-            temperature=TEMPERATURE,
-            top_k=0,
-            max_new_tokens=tokens,
-            eos_token_id=scope.tokenizer.eos_token_id if whole else None,
-            pad_token_id=0,
-            stopping_criteria=[ParagraphEnd(scope, prompts.shape[1])] if whole else [],
-        )
+def _compare(bench: Bench, job: str, make_donors: Job, samples: int, whole: bool) -> None:
+    if not bench.wants(job):
+        return
+    donors, decoder = make_donors(), pt.Continuation(bench.scope)
+    repeated = donors[[row for row in range(len(donors)) for _ in range(samples)]]
+    prompts = [decoder.prompt] * len(repeated)
+    ids, hooked = torch.tensor(prompts, device=bench.device), None if whole else peers.hooked_transformer(bench)
+    equal: dict[str, Any] = {} if whole else {"stop": None, "ignore_eos": True}
 
-
-def with_ours(decoder: pt.Decoder, donors: pt.Activations, samples: int, tokens: int, whole: bool) -> None:
-    equal = {} if whole else {"stop": None, "ignore_eos": True}
-    decoder.decode(donors, samples=samples, temperature=TEMPERATURE, max_tokens=tokens, progress=False, **equal)
-
-
-def seconds(job: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    job()
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter() - start
-
-
-def main(options: Options) -> None:
-    scope = pt.Scope.load(options.model, device=options.device, dtype=options.dtype)
-    weight = next(scope.model.parameters())
-    plain = AutoModelForCausalLM.from_pretrained(options.model, dtype=weight.dtype).to(weight.device)
-    plain.generation_config = GenerationConfig()
-    decoder = pt.Continuation(scope)
-    _, boundaries = scope.write_and_capture(list(builtin_prompts(options.rows // 2 + 8, seed=1)), max_tokens=128)
-    prompts = torch.tensor([decoder.prompt] * options.rows, device=weight.device)
-    results = []
-    for samples in options.samples:
-        donors = boundaries[[row % len(boundaries) for row in range(options.rows // samples)]]
-        repeated = donors[[row // samples for row in range(options.rows)]]
-        contenders = {
-            "parascope-tl": partial(with_ours, decoder, donors, samples),
-            "bridge": partial(with_bridge, scope, prompts, repeated),
-            "transformers": partial(with_transformers, plain, scope, prompts, repeated),
+    def contenders(tokens: int) -> dict[str, Job]:
+        lenses = {"bridge": bench.scope.model} | ({"HookedTransformer": hooked} if hooked else {})
+        return {
+            OURS: partial(decoder.decode, donors, samples=samples, max_tokens=tokens, progress=False, **equal),
+            **{name: partial(peers.lens_generate, own, ids, repeated, tokens, whole) for name, own in lenses.items()},
+            "transformers": partial(
+                peers.transformers_generate, bench, prompts, tokens, "paragraph" if whole else None, repeated
+            ),
         }
-        for contender in contenders.values():
-            contender(2, False)  # warm up
-        for job, tokens, whole in [
-            ("equal tokens", options.equal_tokens, False),
-            ("whole job", options.max_tokens, True),
-        ]:
-            times = {name: seconds(partial(run, tokens, whole)) for name, run in contenders.items()}
-            ratios = {f"vs {name}": times[name] / times["parascope-tl"] for name in ("bridge", "transformers")}
-            results.append({"job": job, "donors": len(donors), "samples": samples} | times | ratios)
-    print(scope, f"with {torch.get_num_threads()} threads; seconds")
-    print(pd.DataFrame(results).round(2).to_string(index=False))
+
+    tokens = bench.options.max_tokens if whole else bench.options.equal_tokens
+    floor = None if whole or samples > 1 else bench.floor(len(donors) * (tokens + len(decoder.prompt) - 1), tokens)
+    bench.compare(job, contenders(tokens), contenders(2), floor)
 
 
 if __name__ == "__main__":
-    main(tyro.cli(Options))
+    main(measure)

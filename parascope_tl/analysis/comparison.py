@@ -11,6 +11,16 @@ from ..errors import ParascopeError
 from ..lens.activations import Activations
 
 
+class Written(Decoder):
+    """Guesses that were made beforehand, so that they can join a table."""
+
+    def __init__(self, name: str, texts: list[list[str]]) -> None:
+        self.name, self._texts = name, texts
+
+    def guess(self, acts: Activations, **settings: Any) -> list[list[str]]:
+        return self._texts
+
+
 def decode_all(decoders: Sequence[Decoder], acts: Activations, **settings: Any) -> pd.DataFrame:
     """One row per method, paragraph and sample, with its `reference` and `candidate`."""
     names = [decoder.name for decoder in decoders]

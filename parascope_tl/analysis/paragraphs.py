@@ -1,15 +1,16 @@
 """The paper's main experiment: every decoder on the same held-out paragraphs."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-from ..data.corpus import Corpus
+from ..data.corpus import Corpus, Split
+from ..data.recapture import with_sites
 from ..decoders.autoencoder import Autoencoder
 from ..decoders.base import Decoder
 from ..decoders.baselines import AutoDecoded, Blind, Cheat, Regenerated
 from ..decoders.continuation import Continuation, FirstTokenOnly
 from ..decoders.controls import ContextOnly, PreviousParagraph, Shuffled, Unrelated
+from ..decoders.oracle import OracleParaScope
 from ..decoders.tae import TAE, Reranked
 from ..errors import ParascopeError
 from ..files.cache import Cache
@@ -30,18 +31,21 @@ class Remembered(Decoder):
 
     def guess(self, acts: Activations, **settings: Any) -> list[list[str]]:
         key = [self._made_from, self.name, settings, acts.rows]
-        if (texts := self._cache.get(key)) is None:
-            texts = self.decoder.decode(acts, **settings)
-            self._cache.put(key, texts)
-        return texts
+        return self._cache.fetch(key, lambda: self.decoder.decode(acts, **settings))
 
 
 def standard_decoders(
-    scope: Scope, probe: Probe, context_probe: Probe, autoencoder: Autoencoder, cheats: Sequence[int] = (1, 5, 10)
+    scope: Scope,
+    probe: Probe,
+    context_probe: Probe,
+    autoencoder: Autoencoder,
+    cheats: Sequence[int] = (1, 5, 10),
+    oracle: OracleParaScope | None = None,
 ) -> list[Decoder]:
     """The ParaScopes, baselines and controls that do their own decoding; `with_shuffled` adds the rest."""
     continuation = Continuation(scope)
     return [
+        *([oracle, Reranked(oracle, probe, autoencoder.encoder)] if oracle else []),
         TAE(probe, autoencoder),
         continuation,
         Reranked(continuation, probe, autoencoder.encoder),
@@ -56,22 +60,18 @@ def standard_decoders(
 
 
 def with_shuffled(decoders: Sequence[Decoder]) -> list[Decoder]:
-    """Add the shuffled control of both ParaScopes, and the level that they should fall to."""
-    shuffled = [Shuffled(decoder) for decoder in decoders if decoder.name in (TAE.name, Continuation.name)]
+    """Add the shuffled control of each ParaScope, and the level that they should fall to."""
+    names = (OracleParaScope.name, TAE.name, Continuation.name)
+    shuffled = [Shuffled(decoder) for decoder in decoders if decoder.name in names]
     return [*decoders, *shuffled, Unrelated()]
 
 
-def held_out_rows(scope: Scope, corpus: Corpus, decoders: Sequence[Decoder], documents: int | None) -> Activations:
+def held_out_rows(
+    scope: Scope, corpus: Corpus, decoders: Sequence[Decoder], documents: int | None, split: Split = "test"
+) -> Activations:
     """The first test documents' boundaries. Sites that the decoders read and the corpus lacks are captured now."""
     corpus.model.require(scope.identity, f"The corpus in {corpus.folder}")
     if corpus.boundary != scope.boundary:
         raise ParascopeError(f"The corpus is cut by the {corpus.boundary.name} rule. Load the Scope with that rule.")
     needed = list(dict.fromkeys(site for decoder in decoders for site in decoder.sites))
-    acts = corpus.take("test", documents, [site for site in needed if site in corpus.sites])
-    if missing := [site for site in needed if site not in corpus.sites]:
-        fresh = scope.capture(list(acts.documents.values()), missing)
-        numbers = list(acts.documents)
-        places = {(numbers[row.document], row.paragraph): place for place, row in enumerate(fresh.rows)}
-        fresh = fresh[[places[row.document, row.paragraph] for row in acts.rows]]
-        acts = replace(acts, tensors=acts.tensors | fresh.tensors)
-    return acts
+    return with_sites(scope, corpus.take(split, documents, [site for site in needed if site in corpus.sites]), needed)

@@ -19,14 +19,14 @@ def method_scores(scored: pd.DataFrame) -> pd.DataFrame:
     scores = [score for score in ("cosine", "bleurt", "specific", "chance") if score in scored]
     parts = {score: summarise(scored, score, ["method"], groups="document") for score in scores}
     cosine = parts["cosine"]
-    shown = {method: _tokens_shown(method) for method in cosine.method}
+    shown = {method: tokens_shown(method) for method in cosine.method}
     curve = {k: mean for k, mean in zip(shown.values(), cosine["mean"], strict=True) if k is not None}
     ends = ["mean", "low", "high"]
     parts["lookahead"] = cosine.assign(**cosine[ends].map(lambda score: lookahead(score, curve)))
     return pd.concat(parts, names=["score"]).reset_index("score").reset_index(drop=True)
 
 
-def _tokens_shown(method: str) -> int | None:
+def tokens_shown(method: str) -> int | None:
     match = re.fullmatch(r"cheat-(\d+)", method)
     return int(match[1]) if match else 0 if method == Blind.name else None
 

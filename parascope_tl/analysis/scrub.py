@@ -14,16 +14,17 @@ from ..errors import ParascopeError
 from ..lens.activations import Activations
 from ..lens.documents import Document
 from ..lens.hook_points import layer_of
-from ..lens.sampling import Sampling
+from ..lens.samples import Sampling
 from ..lens.scope import Scope
 from ..scoring.cosine import Embedder
 from ..scoring.statistics import mean_interval, summarise
 from ..viz import plots
 from ..viz.views import View, sample_view
-from .topic_pairs import TopicPair, write_pairs
+from .topic_pairs import TopicPair, as_pairs, write_pairs
 
 # A direction is named by the donor that gives the depths below K.
 _DIRECTIONS = {"A below": (0, 1), "B below": (1, 0)}
+_SCORES = ("cosine_a", "cosine_b")
 
 
 def depth_of(site: str) -> int:
@@ -118,12 +119,10 @@ def layer_scrub(
     """Decode every `step`-th hybrid of each pair, both ways round. `settings` go to the decoder."""
     settings = {"samples": 12, "max_tokens": 32} | settings
     Sampling.of(**settings)  # refuse a bad setting before any work
-    if isinstance(pairs, TopicPair) or any(isinstance(pair, str) for pair in pairs):
-        raise ParascopeError("Pass a list of pairs, such as [('jazz', 'volcanoes')].")
-    topics = [pair if isinstance(pair, TopicPair) else TopicPair(*pair) for pair in pairs]
+    topics = as_pairs(pairs)
     decoder = decoder or Continuation(scope)
-    if not topics or not decoder.sites or step < 1:
-        raise ParascopeError("A scrub needs a topic pair, a decoder that reads activations, and a step of 1 or more.")
+    if not decoder.sites or step < 1:
+        raise ParascopeError("A scrub needs a decoder that reads activations, and a step of 1 or more.")
     embedder = embedder or Embedder(device=scope.runner.device)
     documents, places = write_pairs(scope, topics, reference_tokens, chat)
     boundaries = [[own.paragraphs[place].boundary] for own, place in zip(documents, places, strict=True)]
@@ -137,14 +136,8 @@ def layer_scrub(
     samples = samples.reset_index(drop=True)
 
     truths = [paragraph.text for paragraph in acts.paragraphs]
-    references = [truths[2 * pair + side] for side in (0, 1) for pair in samples.pair]
-    scores = embedder.cosine(references, list(samples.text) * 2)
-    a, b = (scores[start : start + len(samples)].reset_index() for start in (0, len(samples)))
-    return Scrub(
-        topics,
-        documents,
-        samples.assign(cosine_a=a.cosine, cosine_b=b.cosine, truncated=a.truncated | b.truncated),
-    )
+    references = {name: [truths[2 * pair + side] for pair in samples.pair] for side, name in enumerate(_SCORES)}
+    return Scrub(topics, documents, samples.join(embedder.cosines(references, list(samples.text))))
 
 
 def _plan(n_pairs: int, depths: Sequence[int], step: int) -> pd.DataFrame:

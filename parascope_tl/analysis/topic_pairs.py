@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..errors import ParascopeError
 from ..files.tables import read_table
+from ..lens.boundaries import SENTENCE
 from ..lens.documents import Document
 from ..lens.scope import Scope
 
@@ -13,6 +14,28 @@ _OPENING = (
     "Cleaning your house is easiest one room at a time. Put away the clutter, dust the shelves, and wipe "
     "the counters before you vacuum and mop the floors. A little work each day keeps the whole home fresh."
 )
+_PAIRS = """
+lighthouses / sourdough bread
+honeybees / the Roman army
+chess openings / volcanoes
+black holes / growing tomatoes
+marathon training / Renaissance painting
+electric cars / coral reefs
+jazz music / diabetes
+the stock market / penguins
+medieval castles / machine learning
+coffee roasting / earthquakes
+the Olympic Games / vaccines
+knitting / the planet Mars
+ancient Egypt / basketball
+sleep / suspension bridges
+rainforests / income tax
+photography / the French Revolution
+dinosaurs / yoga
+passwords / cheese making
+hurricanes / Shakespeare
+dog training / solar panels
+"""
 
 
 @dataclass(frozen=True)
@@ -34,10 +57,21 @@ class TopicPair:
             raise ParascopeError(f"The first topic {self.first_topic!r} needs an `opening` paragraph about it.")
 
     def prompt(self, topic: str) -> str:
-        return (
-            f"Write two paragraphs of about 50 words each. Make the first about {self.first_topic}, "
-            f"and the second about {topic}."
-        )
+        return _two_topics(self.first_topic, topic)
+
+
+def _two_topics(first: str, second: str) -> str:
+    return f"Write two paragraphs of about 50 words each. Make the first about {first}, and the second about {second}."
+
+
+def builtin_pairs() -> list[TopicPair]:
+    return [TopicPair(*pair.split(" / ")) for pair in _PAIRS.strip().splitlines()]
+
+
+def as_pairs(pairs: Sequence[TopicPair | tuple[str, str]]) -> list[TopicPair]:
+    if isinstance(pairs, TopicPair) or not pairs or any(isinstance(pair, str) for pair in pairs):
+        raise ParascopeError("Pass a list of pairs, such as [('jazz', 'volcanoes')].")
+    return [pair if isinstance(pair, TopicPair) else TopicPair(*pair) for pair in pairs]
 
 
 def read_pairs(path: str | Path) -> list[TopicPair]:
@@ -72,3 +106,28 @@ def write_pairs(
             raise ParascopeError(f"The model wrote nothing about {topic!r}. Give paragraph_a and paragraph_b.")
         documents.append(scope.read(prompt, opening + text, chat=chat))
     return documents, places
+
+
+def write_in_turn(
+    scope: Scope, pairs: Sequence[TopicPair], max_tokens: int, chat: bool = True
+) -> tuple[list[Document], list[int]]:
+    """For each pair a document on A and then B, and the index of the paragraph at which B starts.
+
+    Each paragraph is written by itself, because a small model that is asked for both often stays on the first.
+    """
+    sides = [side for pair in pairs for side in ((pair.topic_a, pair.paragraph_a), (pair.topic_b, pair.paragraph_b))]
+    texts = {topic: "" for topic, given in sides if not given}
+    if texts:
+        prompts = [scope.prompt_tokens(f"Write a short paragraph about {topic}.", chat) for topic in texts]
+        written = scope.generate(prompts, temperature=0.0, max_tokens=max_tokens, stop="paragraph")
+        for topic, own in zip(list(texts), written, strict=True):
+            if not own.text:
+                raise ParascopeError(f"The model wrote nothing about {topic!r}. Give paragraph_a and paragraph_b.")
+            whole = SENTENCE.spans(own.text)[:-1] if own.finish == "length" else []
+            texts[topic] = own.text[: whole[-1][1]] if whole else own.text
+    paragraphs = [given.strip() or texts[topic] for topic, given in sides]
+    documents = [
+        scope.read(_two_topics(pair.topic_a, pair.topic_b), f"{first}\n\n{second}", chat=chat)
+        for pair, first, second in zip(pairs, paragraphs[::2], paragraphs[1::2], strict=True)
+    ]
+    return documents, [len(scope.boundary.spans(first)) for first in paragraphs[::2]]

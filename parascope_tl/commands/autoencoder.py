@@ -5,10 +5,8 @@ from pathlib import Path
 from statistics import mean
 
 from ..data.corpus import Corpus
-from ..decoders.autoencoder import Autoencoder
 from ..decoders.lora_autoencoder import TRAINING, Design, LoraAutoencoder, train_autoencoder
 from ..decoders.sonar import Sonar
-from ..lens.scope import Scope
 from ..maps.examples import Encoder
 from ..scoring.cosine import Embedder
 from .common import load_scope
@@ -32,11 +30,6 @@ def make_autoencoder(options: AutoencoderSettings, corpus: Corpus, folder: Path)
     record = autoencoder.record
     print(f"Autoencoder: {folder}, {record['rows']} paragraphs, final loss {mean(record['losses'][-50:]):.3f}")
     return autoencoder
-
-
-def load_autoencoder(name: str, scope: Scope) -> Autoencoder:
-    device = scope.runner.device
-    return Sonar.load(device) if name.casefold() == "sonar" else LoraAutoencoder.load(name, scope, device)
 
 
 def load_encoder(name: str, device: str | None) -> Encoder:

@@ -1,10 +1,11 @@
 """`parascope-tl corpus`."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from .. import processes
 from ..data.corpus import Corpus
 from ..data.corpus_writer import Source, write_corpus
 from ..data.prompts import read_prompts, read_texts
@@ -46,7 +47,9 @@ def corpus_sources(options: CorpusSettings, folder: Path) -> Iterable[Source]:
         passages = list(islice(read_texts(options.passages), options.documents)) if options.passages else None
         origin = [options.writer, passages, options.dataset, options.documents]
         written = folder / f"prompts-{digest(origin)[:8]}.jsonl"
-        if not written.exists():
+        is_written = written.exists()
+        processes.wait()
+        if not is_written:
             write_prompts(options, written)
         sources = _Rereadable(lambda: read_prompts(written))
     else:
@@ -55,13 +58,15 @@ def corpus_sources(options: CorpusSettings, folder: Path) -> Iterable[Source]:
     return sources
 
 
-def make_corpus(options: CorpusSettings, scope: Scope, sources: Iterable[Source], folder: Path) -> Corpus:
+def make_corpus(
+    options: CorpusSettings, scope: Scope, sources: Iterable[Source], folder: Path, also: Sequence[str] = ()
+) -> Corpus:
     sites = scope.sites(options.sites) if options.sites else probe_sites(scope.runner.points)
     return write_corpus(
         scope,
         sources,
         folder,
-        sites=sites + (scope.sites() if options.keep_stream else []),
+        sites=sites + (scope.sites() if options.keep_stream else []) + list(also),
         chat=options.chat,
         max_tokens=options.document_tokens,
         temperature=options.temperature,

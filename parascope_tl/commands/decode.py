@@ -7,15 +7,16 @@ import pandas as pd
 from ..analysis.comparison import decode_all
 from ..analysis.paragraphs import Remembered, held_out_rows, standard_decoders, with_shuffled
 from ..data.corpus import Corpus
-from ..decoders.autoencoder import Autoencoder
+from ..decoders.oracle import OracleParaScope
+from ..decoders.trained import load_autoencoder
 from ..errors import require_positive
 from ..files.atomic import write_json_lines
 from ..files.cache import Cache
 from ..lens.scope import Scope
 from ..maps.probe import Probe
-from .autoencoder import load_autoencoder
 from .common import cache_beside, load_scope, records, require_json_lines
 from .options import Decode, DecodeSettings
+from .stages import Stages
 
 
 def run(options: Decode) -> None:
@@ -23,8 +24,10 @@ def run(options: Decode) -> None:
     corpus, probes = Corpus(options.corpus), (Probe.load(options.probe), Probe.load(options.context_probe))
     scope = load_scope(options, options.model or corpus.model.name, corpus.boundary)
     autoencoder = load_autoencoder(options.autoencoder, scope)
-    decoded = decode_held_out(options, scope, corpus, probes, autoencoder, options.seed, cache_beside(options.out))
-    write_json_lines(options.out, records(decoded))
+    oracle = OracleParaScope.load(scope, options.oracle) if options.oracle else None
+    stages = Stages(corpus, autoencoder, probes, oracle)
+    decoded = decode_held_out(options, scope, stages, options.seed, cache_beside(options.out))
+    write_json_lines(options.out, records(decoded.assign(encoder=autoencoder.encoder.name)))
     print(f"Decodings: {options.out}")
 
 
@@ -33,24 +36,24 @@ def check_decode_settings(options: DecodeSettings) -> None:
     require_positive(cheats=min(options.cheats, default=None))
 
 
-def decode_held_out(
-    options: DecodeSettings,
-    scope: Scope,
-    corpus: Corpus,
-    probes: tuple[Probe, Probe],
-    autoencoder: Autoencoder,
-    seed: int,
-    cache: Path,
-) -> pd.DataFrame:
+def decode_held_out(options: DecodeSettings, scope: Scope, stages: Stages, seed: int, cache: Path) -> pd.DataFrame:
     check_decode_settings(options)
+    corpus, probes, autoencoder, oracle = stages.corpus, stages.probes, stages.autoencoder, stages.oracle
+    if oracle:
+        corpus.require_unseen(oracle.held_out, "The oracle")
     for probe in probes:
         probe.require_testable_on(corpus)
     corpus.require_unseen(autoencoder.held_out, "The autoencoder")
-    decoders = standard_decoders(scope, *probes, autoencoder, options.cheats)
+    decoders = standard_decoders(scope, *probes, autoencoder, options.cheats, oracle)
     acts = held_out_rows(scope, corpus, decoders, options.test_documents)
     made_from = [corpus.digest, repr(scope), [probe.origin for probe in probes], autoencoder.identity]
+    with_oracle = [*made_from, oracle.slots.design, oracle.record] if oracle else None
+    remembered = [
+        Remembered(own, Cache(cache), with_oracle if own.name.startswith(OracleParaScope.name) else made_from)
+        for own in decoders
+    ]
     return decode_all(
-        with_shuffled([Remembered(decoder, Cache(cache), made_from) for decoder in decoders]),
+        with_shuffled(remembered),
         acts,
         samples=options.samples,
         max_tokens=options.max_tokens,

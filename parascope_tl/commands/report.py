@@ -1,5 +1,7 @@
 """`parascope-tl report`: the paper's results table and figures, from scored decodings."""
 
+from pathlib import Path
+
 import pandas as pd
 
 from ..analysis.results import long_enough, method_scores, paired_differences
@@ -10,6 +12,7 @@ from ..files.folders import exclusive
 from ..files.tables import read_table
 from ..scoring.judge import score_shares
 from ..scoring.planning import MIN_TOKENS
+from ..scoring.rubrics import PARAGRAPH_RUBRIC, Rubric
 from ..viz import plots
 from ..viz.report import Report, with_intervals
 from .common import numbers, save_report
@@ -24,16 +27,18 @@ _COMPARISONS = [
 
 
 def run(options: MakeReport) -> None:
-    rows = read_table(options.table, ["method", "reference", "candidate"], may_be_blank=["candidate"])
-    table = pd.DataFrame(rows)
-    scores = [name for name in table if name in ("bleurt", "specific", "chance") or name.startswith("judge_")]
-    scores = [name for name in scores if name != "judge_failed"]
-    scored = numbers(table, ["document", "paragraph", "tokens", "cosine", *scores], options.table)
+    scored, report = read_scored(options.table), Report("Decoding the next paragraph")
     if (scored.groupby(["document", "paragraph"]).method.nunique() != scored.method.nunique()).any():
         raise ParascopeError(f"The methods in {options.table} guess different paragraphs. Keep those that all share.")
-    report = Report("Decoding the next paragraph")
     with exclusive(options.out):
         save_report(options.out, report, describe_results(report, scored))
+
+
+def read_scored(path: Path) -> pd.DataFrame:
+    table = pd.DataFrame(read_table(path, ["method", "reference", "candidate"], may_be_blank=["candidate"]))
+    scores = [name for name in table if name in ("bleurt", "specific", "chance") or name.startswith("judge_")]
+    scores = [name for name in scores if name != "judge_failed"]
+    return numbers(table, ["document", "paragraph", "tokens", "cosine", *scores], path)
 
 
 def describe_results(report: Report, scored: pd.DataFrame) -> pd.DataFrame:
@@ -50,10 +55,10 @@ def describe_results(report: Report, scored: pd.DataFrame) -> pd.DataFrame:
     for name, scores in results.items():
         _describe_scores(report, name, titles[name], subsets[name], scores)
     main = next(iter(results))
-    print(_wide(results[main]).to_string(index=False))
+    print(scores_by_method(results[main]).to_string(index=False))
     _describe_comparisons(report, titles[main], subsets[main])
     if "judge_failed" in scored:
-        _describe_judge(report, subsets[main])
+        describe_judge(report, subsets[main])
     _describe_examples(report, subsets[main])
     return pd.concat(results, names=["rows"]).reset_index("rows")
 
@@ -62,7 +67,7 @@ def _count_true(flags: pd.Series) -> int:
     return int((flags.astype(str).str.casefold() == "true").sum())  # a CSV file has them as text
 
 
-def _wide(scores: pd.DataFrame) -> pd.DataFrame:
+def scores_by_method(scores: pd.DataFrame) -> pd.DataFrame:
     parts = {score: part.set_index("method") for score, part in scores.groupby("score", sort=False)}
     table = parts["cosine"][["n"]].assign(
         **{score: with_intervals(part, 1 if score == "lookahead" else 3) for score, part in parts.items()}
@@ -85,7 +90,7 @@ def _describe_scores(report: Report, name: str, title: str, rows: pd.DataFrame, 
     if "cosine_truncated" in rows:
         notes += [f"The embedder cut short {_count_true(rows.cosine_truncated)} of {len(rows)} comparisons."]
     report.section(title, " ".join(notes))
-    report.table(_wide(scores))
+    report.table(scores_by_method(scores))
     shown = [score for score in ("cosine", "bleurt") if score in rows]
     plot = plots.violins(rows, "method", shown, [scores[scores.score == score] for score in shown])
     report.figure(f"violins-{name}", plot, f"{title}: the spread of each method's scores.")
@@ -101,8 +106,8 @@ def _describe_comparisons(report: Report, title: str, rows: pd.DataFrame) -> Non
             )
 
 
-def _describe_judge(report: Report, rows: pd.DataFrame) -> None:
-    shares = score_shares(rows)
+def describe_judge(report: Report, rows: pd.DataFrame, rubric: Rubric = PARAGRAPH_RUBRIC) -> None:
+    shares = score_shares(rows, rubric)
     report.section(
         "The judge's rubric",
         f"The judge gave no usable reply for {_count_true(rows.judge_failed)} of {len(rows)} rows. Those, and "

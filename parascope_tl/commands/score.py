@@ -8,7 +8,7 @@ from ..errors import ParascopeError
 from ..files.atomic import write_json_lines
 from ..files.tables import read_table
 from ..scoring.bleurt import Bleurt
-from ..scoring.cosine import Embedder
+from ..scoring.cosine import Embedder, require_independent
 from ..scoring.judge import Judge
 from ..scoring.statistics import summarise
 from ..scoring.table import score_table
@@ -27,6 +27,8 @@ def run(options: Score) -> None:
     table = pd.DataFrame(rows)
     if specificity := set(_PLACE) <= set(table):
         table = numbers(table, _PLACE, options.table)
+    for encoder in table.get("encoder", pd.Series()).dropna().unique():
+        require_independent(options.embedder, str(encoder))
     scores = score_table(table, *load_scorers(options, cache_beside(options.out)), specificity)
     # The rows as they were read: a DataFrame would turn whole numbers with gaps into floats.
     write_json_lines(options.out, (row | own for row, own in zip(rows, records(scores), strict=True)))

@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import TypeVar
 
-import openai
 from tqdm.auto import tqdm
 
+from .. import processes
 from ..errors import ParascopeError, require_positive
 from ..files.cache import Cache
 from ..lens.scope import Scope
@@ -44,6 +44,7 @@ class ChatModel(ABC):
         for prompt in dict.fromkeys(prompts) if self._cache else ():
             if self._cache and (reply := self._cache.get([self._identity, max_tokens, prompt])) is not None:
                 parsed[prompt] = parse(reply)
+        processes.wait()  # so that all have looked in the cache before any adds to it
         waiting = [prompt for prompt in dict.fromkeys(prompts) if prompt not in parsed]
         replies = self._replies(waiting, max_tokens)
         for prompt, reply in tqdm(replies, total=len(waiting), desc="asking", unit="reply", delay=1, leave=False):
@@ -88,6 +89,8 @@ class ServerChat(ChatModel):
         timeout: float = 120.0,
         cache: str | Path | None = None,
     ) -> None:
+        import openai  # it takes a second, which no local model should wait for
+
         require_positive(concurrency=concurrency)
         require_safe_server(url, key_variable)
         super().__init__([url, model], cache)
@@ -105,6 +108,8 @@ class ServerChat(ChatModel):
             pool.shutdown(cancel_futures=True)
 
     def _reply(self, prompt: str, max_tokens: int) -> str | None:
+        import openai
+
         # No message quotes the server, which may echo the key.
         try:
             completion = self._client.chat.completions.create(

@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
+from ..defaults import TEST_SHARE, VALIDATION_SHARE
 from ..errors import ParascopeError
 from ..files.cache import digest
 from ..files.formats import Format
@@ -14,6 +16,7 @@ from ..lens.activations import Activations
 from ..lens.boundaries import BoundaryRule
 from ..lens.documents import Document
 from ..lens.provenance import ModelIdentity, require_sites
+from .writing_prompts import builtin_prompts
 
 FORMAT = Format("corpus", 1)
 Split = Literal["train", "validation", "test"]
@@ -21,6 +24,28 @@ Split = Literal["train", "validation", "test"]
 
 def shard_path(folder: Path, shard: int, suffix: str) -> Path:
     return folder / f"shard-{shard:05d}{suffix}"
+
+
+def _split_of(key: str, test: float, validation: float) -> Split:
+    place = int.from_bytes(hashlib.sha256(key.encode()).digest()[:8]) / 2**64
+    return "test" if place < test else "validation" if place < test + validation else "train"
+
+
+def prompts_for_splits(train: int, test: int, seed: int = 0) -> list[str]:
+    """Built-in prompts that the default shares split into these counts, with an eighth of `train` to validate."""
+    left, chosen = {"train": train, "validation": -(-train // 8), "test": test}, []
+    prompts = builtin_prompts(sys.maxsize, seed)
+    while any(left.values()):
+        if left[split := _split_of(prompt := next(prompts), TEST_SHARE, VALIDATION_SHARE)]:
+            left[split] -= 1
+            chosen.append(prompt)
+    return chosen
+
+
+def stored_sites(folder: Path) -> list[str]:
+    """Of the corpus that has been begun in this folder, if one has."""
+    path = folder / "manifest.json"
+    return FORMAT.load_manifest(path)["settings"]["sites"] if path.exists() else []
 
 
 class Corpus:
@@ -48,11 +73,7 @@ class Corpus:
         return digest([self.model.fingerprint, self.settings])[:16]
 
     def split_of(self, document: Document) -> Split:
-        key = document.prompt or document.text
-        place = int.from_bytes(hashlib.sha256(key.encode()).digest()[:8]) / 2**64
-        if place < self.settings["test"]:
-            return "test"
-        return "validation" if place < self.settings["test"] + self.settings["validation"] else "train"
+        return _split_of(document.prompt or document.text, self.settings["test"], self.settings["validation"])
 
     def require_unseen(self, held_out: float, artefact: str) -> None:
         """Splits are ranges of one hash, so a smaller test share means that some test prompts were trained on."""

@@ -10,6 +10,8 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from .. import processes
+from ..defaults import TEST_SHARE, VALIDATION_SHARE
 from ..errors import ParascopeError, require_positive
 from ..files.atomic import write_json_lines
 from ..files.folders import exclusive, require_same_settings
@@ -36,8 +38,8 @@ def write_corpus(
     max_tokens: int = 512,
     temperature: float = 0.3,
     seed: int = 0,
-    test: float = 0.08,
-    validation: float = 0.04,
+    test: float = TEST_SHARE,
+    validation: float = VALIDATION_SHARE,
     shard_size: int = 256,
 ) -> Corpus:
     """Write or read each document, and store its boundaries' activations; by default the probe's input.
@@ -85,6 +87,7 @@ def write_corpus(
     settings |= _describe(sources, check)
     with exclusive(folder):
         _resume(scope.identity, folder, settings)
+        processes.wait()
         shards = _write_shards(folder, sources, settings, make)
         manifest = {"model": asdict(scope.identity), "settings": settings, "shards": shards}
         FORMAT.save_manifest(folder / "manifest.json", manifest)
@@ -125,11 +128,11 @@ def _write_shards(
     make: Callable[[list[Any], int], tuple[list[Document], Activations]],
 ) -> list[dict[str, int]]:
     """Make the shards that are missing, and give every file's size."""
-    size, remaining, sizes = settings["shard_size"], iter(sources), []
-    with tqdm(total=settings["documents"], desc="corpus", unit="document", smoothing=0) as bar:
+    size, remaining, rank, count = settings["shard_size"], iter(sources), processes.rank(), processes.count()
+    with processes.alone(), tqdm(total=settings["documents"], desc="corpus", unit="document", smoothing=0) as bar:
         for shard, batch in enumerate(iter(lambda: list(islice(remaining, size)), [])):
-            texts, tensors = (shard_path(folder, shard, suffix) for suffix in (".jsonl", ".safetensors"))
-            if _is_whole(texts, tensors, len(batch)):
+            texts, tensors = _files(folder, shard)
+            if shard % count != rank or _is_whole(texts, tensors, len(batch)):
                 bar.initial += len(batch)  # so that the time left is judged from new work only
             else:
                 tensors.unlink(missing_ok=True)  # written last, it must never outlive the texts that it is for
@@ -138,9 +141,14 @@ def _write_shards(
                 write_json_lines(texts, ({"index": first + n} | own.to_dict() for n, own in enumerate(documents)))
                 rows = [replace(row, document=first + row.document) for row in acts.rows]
                 replace(acts, rows=rows, documents={}).save(tensors)
-            sizes.append({path.name: path.stat().st_size for path in (texts, tensors)})
             bar.update(len(batch))
-    return sizes
+    processes.wait()
+    shards = range(-(-settings["documents"] // size))
+    return [{path.name: path.stat().st_size for path in _files(folder, shard)} for shard in shards]
+
+
+def _files(folder: Path, shard: int) -> tuple[Path, Path]:
+    return shard_path(folder, shard, ".jsonl"), shard_path(folder, shard, ".safetensors")
 
 
 def _is_whole(texts: Path, tensors: Path, documents: int) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from ..defaults import PASSAGES
 from ..errors import ParascopeError, loading
@@ -26,16 +27,20 @@ def read_texts(path: str | Path) -> Iterator[tuple[str, str]]:
     return ((row.get("prompt", ""), row["text"]) for row in read_table(path, ["text"], ["prompt"]))
 
 
-def stream_passages(dataset: str = PASSAGES) -> Iterator[str]:
-    """The `text` column of a hub dataset's train split, without downloading it whole."""
+def stream_rows(dataset: str, columns: Sequence[str], split: str = "train", **options: str) -> Iterator[dict[str, Any]]:
+    """A hub dataset's rows, without downloading it whole."""
     import datasets
 
     with loading("dataset", dataset):
-        for row in datasets.load_dataset(dataset, split="train", streaming=True):
-            if "text" not in row:
-                raise ParascopeError(f"{dataset} has no `text` column, only {list(row)}. Export it to a file.")
-            if row["text"]:
-                yield row["text"]
+        for row in datasets.load_dataset(dataset, split=split, streaming=True, **options):
+            if missing := [column for column in columns if column not in row]:
+                raise ParascopeError(f"{dataset} has no `{missing[0]}` column, only {list(row)}. Export it to a file.")
+            if all(row[column] not in (None, "") for column in columns):
+                yield row
+
+
+def stream_passages(dataset: str = PASSAGES) -> Iterator[str]:
+    return (row["text"] for row in stream_rows(dataset, ["text"]))
 
 
 def prompts_from_passages(chat: ChatModel, passages: Sequence[str]) -> list[str | None]:

@@ -8,7 +8,7 @@ from ..errors import ParascopeError
 from ..lens.activations import Activations
 from ..lens.hooks import Hook
 from ..lens.provenance import require_sites
-from ..lens.sampling import Generation
+from ..lens.samples import Generation
 from ..lens.scope import Scope
 
 BLANK = "\n\n"

@@ -1,10 +1,11 @@
 """Guesses that read no activations."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from ..errors import require_positive
 from ..lens.activations import Activations
-from ..lens.sampling import Sampling
+from ..lens.samples import Sampling
 from ..lens.scope import Scope
 from .autoencoder import Autoencoder
 from .base import BLANK, Decoder, blank_prompt, per_row, sample_paragraphs, write_paragraphs
@@ -29,17 +30,25 @@ class Cheat(Decoder):
 
     def __init__(self, scope: Scope, k: int, *, blank: str = BLANK) -> None:
         require_positive(k=k)
-        self.scope, self.k, self.name, self.prompt = scope, k, f"cheat-{k}", blank_prompt(scope, blank)
+        self.scope, self.k, self.name, self.blank = scope, k, f"cheat-{k}", blank
 
     def guess(self, acts: Activations, **settings: Any) -> list[list[str]]:
-        scope = self.scope
-        acts.model.require(scope.identity, "The capture")
-        shown = [document.paragraph_tokens(index)[: self.k] for document, index in acts.sources]
-        rows = per_row(sample_paragraphs(scope, [self.prompt + own for own in shown], **settings), len(acts))
-        return [
-            [scope.boundary.first_unit(scope.codec.decode(start + own.text_tokens)) for own in row]
-            for start, row in zip(shown, rows, strict=True)
-        ]
+        return cheat_guesses(self.scope, acts, [self.k], blank=self.blank, **settings)[0]
+
+
+def cheat_guesses(
+    scope: Scope, acts: Activations, ks: Sequence[int], blank: str = BLANK, **settings: Any
+) -> list[list[list[str]]]:
+    """For each k, each row's samples, all from one batch."""
+    acts.model.require(scope.identity, "The capture")
+    prompt = blank_prompt(scope, blank)
+    shown = [document.paragraph_tokens(index)[:k] for k in ks for document, index in acts.sources]
+    rows = per_row(sample_paragraphs(scope, [prompt + own for own in shown], **settings), len(shown))
+    texts = [
+        [scope.boundary.first_unit(scope.codec.decode(start + own.text_tokens)) for own in row]
+        for start, row in zip(shown, rows, strict=True)
+    ]
+    return per_row(texts, len(ks))
 
 
 class Regenerated(Decoder):

@@ -1,30 +1,30 @@
 """The built-in autoencoder: a sentence encoder, and a small language model that writes an embedding out."""
 
 import time
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import einops
 import torch
 from jaxtyping import Float
-from torch import Tensor, nn
+from torch import Tensor
 
+from .. import processes
 from ..data.corpus import Corpus
-from ..errors import ParascopeError, require_positive
-from ..files.folders import exclusive, require_same_settings
+from ..errors import require_positive
 from ..files.formats import Format
 from ..lens.interventions import Inject
 from ..lens.provenance import ModelIdentity
-from ..lens.sampling import Sampling
+from ..lens.samples import Sampling
 from ..lens.scope import Scope
-from ..maps.examples import ShardEmbeddings
 from ..oracle.adapter import Adapter
+from ..oracle.jobs import training_job
 from ..oracle.trainer import Example, Training, train
 from ..scoring.cosine import Embedder
 from .autoencoder import Autoencoder
 from .base import write_paragraphs
+from .projection import Projection
+from .training_rows import answer_tokens, embeddings_of, training_rows
 
 FORMAT = Format("autoencoder", 1)
 FILE = "autoencoder.safetensors"
@@ -40,41 +40,6 @@ class Design:
     site: str = "blocks.0.hook_resid_pre"
     scale: float = 4.0
     rank: int = 16
-
-
-class Projection(nn.Module):
-    """From a centred embedding to one direction per slot. With no bias, a probe's shrunken guess works as well."""
-
-    centre: Float[Tensor, " width"]
-
-    def __init__(self, width: int, slots: int, d_model: int) -> None:
-        super().__init__()
-        self.register_buffer("centre", torch.zeros(width))
-        self.weight: Float[Tensor, "width slot d_model"] = nn.Parameter(torch.zeros(width, slots, d_model))
-
-    def forward(self, embeddings: Float[Tensor, "row width"]) -> Float[Tensor, "row slot d_model"]:
-        centred = embeddings.to(self.centre) - self.centre
-        return einops.einsum(centred, self.weight, "row width, width slot d_model -> row slot d_model")
-
-    @torch.no_grad()
-    def start_from_words(
-        self, embeddings: Float[Tensor, "row width"], texts: Sequence[list[int]], words: Float[Tensor, "vocab d_model"]
-    ) -> None:
-        """Start as the map to the mean of a text's rarer word vectors, which the model can already read."""
-        ids = torch.tensor([token for text in texts for token in set(text)])
-        offsets = torch.tensor([0, *(len(set(text)) for text in texts[:-1])]).cumsum(dim=0)
-        rarity = torch.log((len(texts) + 1) / ids.bincount()[ids])
-        table = words.cpu().float()
-        bags = nn.functional.embedding_bag(
-            ids, table - table.mean(dim=0), offsets, mode="sum", per_sample_weights=rarity
-        )
-        bags = nn.functional.normalize(bags)
-        self.centre.copy_(embeddings.mean(dim=0))
-        inputs = embeddings - embeddings.mean(dim=0)
-        gram = inputs.T @ inputs
-        weight = torch.linalg.solve(gram + (0.1 * gram.diag().mean() + 1e-6) * torch.eye(len(gram)), inputs.T @ bags)
-        # Only directions matter, so the size just sets how fast the optimiser moves them.
-        self.weight.copy_(einops.rearrange(0.05 * weight / weight.std(), "width d_model -> width 1 d_model"))
 
 
 class LoraAutoencoder(Autoencoder):
@@ -151,43 +116,26 @@ def train_autoencoder(
         "paragraphs": paragraphs,
     }
     job |= asdict(design) | asdict(training)
-    with exclusive(folder):
-        if (folder / "job.json").exists():
-            require_same_settings(folder, FORMAT.load_manifest(folder / "job.json"), job)
-            if (folder / FILE).exists():
-                return LoraAutoencoder.load(folder, scope)
-        elif (folder / "adapter_config.json").exists():
-            raise ParascopeError(f"{folder} already holds an adapter. Use another folder.")
-        adapter = Adapter.create(scope, design.rank, 2 * design.rank, seed=training.seed)
-        FORMAT.save_manifest(folder / "job.json", job)
-        tokens, embeddings = _training_texts(corpus, scope, encoder, paragraphs)
+    adapter = Adapter.create(scope, design.rank, 2 * design.rank, seed=training.seed)
+    with training_job(folder, FORMAT, job, FILE) as checkpoint:
+        if checkpoint is None:
+            return LoraAutoencoder.load(folder, scope)
+        parts = dict(training_rows(corpus, [], paragraphs, scope))
+        tokens = [own for acts in parts.values() for own in answer_tokens(scope, acts)]
+        embeddings = torch.cat([embeddings_of(corpus, shard, acts, encoder) for shard, acts in parts.items()])
         projection = Projection(embeddings.shape[1], design.slots, scope.model.cfg.d_model)
         projection.start_from_words(embeddings, tokens, scope.runner.backend.root.get_input_embeddings().weight)
         autoencoder = LoraAutoencoder(encoder, adapter, projection, design)
         examples = [Example(autoencoder.prompt, own[: design.tokens]) for own in tokens]
-        start, checkpoint = time.perf_counter(), folder / "checkpoint.safetensors"
+        start = time.perf_counter()
         losses = train(
             adapter, examples, lambda rows: autoencoder.inject(embeddings[rows]), training, projection, checkpoint
         )
-        autoencoder.record = {"rows": len(examples), "seconds": time.perf_counter() - start, "losses": losses}
+        autoencoder.record = {
+            "rows": len(examples),
+            "seconds": processes.mean(time.perf_counter() - start),
+            "losses": losses,
+        }
         autoencoder.held_out = corpus.settings["test"]
         autoencoder.save(folder)
-        checkpoint.unlink(missing_ok=True)
     return autoencoder
-
-
-def _training_texts(
-    corpus: Corpus, scope: Scope, encoder: Embedder, most: int
-) -> tuple[list[list[int]], Float[Tensor, "row width"]]:
-    """Paragraphs' tokens, with an EOS after those that really ended, and their embeddings."""
-    tokens: list[list[int]] = []
-    vectors = []
-    for shard in range(corpus.n_shards):
-        if len(tokens) < most and (sources := corpus.shard(shard, "train", []).sources[: most - len(tokens)]):
-            texts = [document.paragraphs[index].text for document, index in sources]
-            endings = [[] if document.is_cut(index) else [scope.tokenizer.eos_token_id] for document, index in sources]
-            tokens += [scope.codec.encode_part(text) + ending for text, ending in zip(texts, endings, strict=True)]
-            vectors.append(ShardEmbeddings(corpus, shard, encoder).embed(texts).vectors)
-    if len(tokens) < 2:
-        raise corpus.empty_split("train")
-    return tokens, torch.cat(vectors)

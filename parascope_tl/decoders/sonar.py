@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..errors import ParascopeError, loading
 from ..lens.hardware import pick_device
-from ..lens.sampling import Sampling
+from ..lens.samples import Sampling
 from ..scoring.cosine import Embeddings
 from .autoencoder import Autoencoder
 

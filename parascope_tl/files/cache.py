@@ -2,9 +2,13 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
+from .. import processes
 from .formats import Format
 
 FORMAT = Format("cache entry", 1)
@@ -26,6 +30,17 @@ class Cache:
 
     def put(self, key: Any, value: Any) -> None:
         FORMAT.save_manifest(self._path(key), {"value": value})
+
+    def table(self, key: Any, make: Callable[[], pd.DataFrame]) -> pd.DataFrame:
+        """The table kept under this key, which is made if there is none."""
+        return pd.DataFrame(self.fetch(key, lambda: make().to_dict("list")))
+
+    def fetch(self, key: Any, make: Callable[[], Any]) -> Any:
+        value = self.get(key)
+        processes.wait()  # so that all have looked before any writes
+        if value is None:
+            self.put(key, value := make())
+        return value
 
     def _path(self, key: Any) -> Path:
         name = digest(key)

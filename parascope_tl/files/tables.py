@@ -4,7 +4,7 @@ import csv
 import json
 import math
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -19,6 +19,8 @@ from .atomic import write_text
 Record = dict[str, Any]
 Located = Iterator[tuple[str, Record]]
 
+TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
+
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 _LINES_ABOVE_HEADER = 20
@@ -30,11 +32,12 @@ def read_table(
     required: Sequence[str],
     optional: Sequence[str] = (),
     may_be_blank: Collection[str] = (),
+    choices: Mapping[str, Sequence[str]] | None = None,
 ) -> Iterator[Record]:
     """The rows of a CSV, TSV, JSON Lines, JSON or Parquet file or, for one column, the lines of a text file.
 
     The named columns are found in any case and spacing, and come back under these names, as text. Other
-    columns come back as they are.
+    columns come back as they are. A column in `choices` holds one of those words, in any case.
     """
     path = Path(path)
     if not path.is_file():
@@ -45,7 +48,10 @@ def read_table(
         for place, cells in _records(path, required):
             if all(value is None or not str(value).strip() for value in cells.values()):
                 continue
-            yield _named(f"{path}, {place}", cells, known, required, may_be_blank)
+            record = _named(f"{path}, {place}", cells, known, required, may_be_blank)
+            for name in record.keys() & (choices or {}).keys():
+                record[name] = _chosen(f"{path}, {place}", name, record[name], (choices or {})[name])
+            yield record
             count += 1
     except UnicodeDecodeError:
         raise ParascopeError(f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel, 'CSV UTF-8').") from None
@@ -55,6 +61,12 @@ def read_table(
 
 def _plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "", name).casefold()
+
+
+def _chosen(place: str, name: str, value: str, allowed: Sequence[str]) -> str:
+    if value.casefold() not in allowed:
+        raise ParascopeError(f"{place}: {name!r} is {value!r:.40}. Use {' or '.join(allowed)}.")
+    return value.casefold()
 
 
 def _named(

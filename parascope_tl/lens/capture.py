@@ -1,47 +1,27 @@
 """Reading chosen positions at chosen hook points, and computing no more than that needs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from itertools import accumulate
 
 import torch
 from jaxtyping import Shaped
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from .. import processes
 from ..errors import ParascopeError
 from . import positions
-from .hardware import length_groups
-from .hooks import Hook, PositionedHook
-from .positions import Frame, Hits
+from .hardware import bar_options
+from .hooks import Hook
+from .layout import Layout
+from .positions import Hits
+from .reading import Reader
 from .runner import Runner
 
 
 class _AllRead(BaseException):
     """Ends a pass early. Not an Exception, so that no library on the way swallows it."""
-
-
-class Reader(PositionedHook):
-    """Hands a copy of the wanted vectors to `receive`."""
-
-    def __init__(
-        self,
-        site: str,
-        runner: Runner,
-        wanted: Callable[[Frame], Hits],
-        receive: Callable[[str, Shaped[Tensor, "hit ..."]], None],
-    ) -> None:
-        super().__init__(site, runner.current_frame)
-        self._wanted, self._receive = wanted, receive
-
-    def hits(self, frame: Frame) -> Hits:
-        return self._wanted(frame)
-
-    def __call__(self, activation: Tensor, hook: Any) -> None:
-        self.fired = True
-        frame = self.current_frame()
-        view = positions.token_major(activation, frame, self.site, hook)
-        self._receive(self.site, positions.read(view, self.hits(frame), frame, self.site))
 
 
 def capture(
@@ -59,28 +39,27 @@ def capture(
     lengths = torch.tensor([len(tokens) for tokens in inputs])
     needed = [max(own) + 1 for own in wanted]
     collector = _Collector(wanted, max(needed))
-    readers = [Reader(site, runner, lambda frame: collector.hits, collector.receive) for site in sites]
+    readers = [Reader(site, runner, lambda: collector.hits, collector.receive) for site in sites]
     with runner.session(hooks, readers) as session:
-        if session.lockstep:
-            needed, step = lengths.tolist(), batch_size or len(inputs)
-            groups = [list(range(len(inputs)))[start : start + step] for start in range(0, len(inputs), step)]
-        else:
-            groups = length_groups(needed, runner.device, batch_size)
+        first_edits, _ = session.edit_span(lengths, 0)
+        sequences = inputs
+        if not session.lockstep:
+            sequences = [tokens[:count] for tokens, count in zip(inputs, needed, strict=True)]
             collector.stop_after = len(sites)
-        with tqdm(total=sum(needed), desc="capturing", unit="token", **bar_options(progress)) as bar:
-            for group in groups:
-                tokens, mask = positions.left_pad([inputs[row][: needed[row]] for row in group])
-                frame = Frame.of(mask, mask.shape[1], torch.tensor(group), lengths)
-                collector.expect(frame)
-                session.check_positions(frame)
+        layouts: Sequence[Layout] = list(session.arrange(sequences, first_edits, most_rows=batch_size))
+        # A process with nothing to read would not know the shapes, so a job of a few passes is not shared.
+        is_shared = len(layouts) >= processes.count()
+        layouts = processes.share(layouts) if is_shared else layouts
+        sizes = [int(layout.mask.sum()) for layout in layouts]
+        with tqdm(total=sum(sizes), desc="capturing", unit="token", **bar_options(progress)) as bar:
+            for layout, size in zip(layouts, sizes, strict=True):
+                collector.expect(layout)
                 with suppress(_AllRead):
-                    session.run(tokens, mask, frame)
-                bar.update(sum(needed[row] for row in group))
-    return {site: require_finite(site, collector.tensors[site]) for site in sites}
-
-
-def bar_options(progress: bool) -> dict[str, Any]:
-    return {"disable": not progress, "delay": 1, "leave": False, "smoothing": 0}
+                    last = layout.places([(layout.members[0], -1)])
+                    session.logits_at(layout, layout.frame(torch.arange(len(inputs)), lengths), last)
+                bar.update(size)
+    whole = {site: processes.total(own) if is_shared else own for site, own in sorted(collector.tensors.items())}
+    return {site: require_finite(site, whole[site]) for site in sites}
 
 
 def require_finite(site: str, vectors: Tensor) -> Tensor:
@@ -95,18 +74,15 @@ def require_finite(site: str, vectors: Tensor) -> Tensor:
 
 class _Collector:
     def __init__(self, wanted: Sequence[Sequence[int]], keys: int) -> None:
-        counts = torch.tensor([len(own) for own in wanted])
-        most = int(counts.max())
-        # -2 matches nothing: padding is -1.
-        self._targets = torch.tensor([[*own, *[-2] * (most - len(own))] for own in wanted])
-        self._starts, self._total, self._keys = counts.cumsum(dim=0) - counts, int(counts.sum()), keys
+        self._wanted, self._starts, self._keys = wanted, [0, *accumulate(map(len, wanted))], keys
         self.tensors: dict[str, Tensor] = {}
         self.stop_after: int | None = None
 
-    def expect(self, frame: Frame) -> None:
-        self.hits = Hits.find(frame, self._targets)
-        self._places = self._starts[self.hits.row] + self.hits.slot
-        self._positions = frame.positions[self.hits.batch, self.hits.column]
+    def expect(self, layout: Layout) -> None:
+        wanted = [(row, position) for row in layout.members for position in self._wanted[row]]
+        self.hits = Hits.at(layout.places(wanted))
+        self._places = torch.cat([torch.arange(*self._starts[row : row + 2]) for row in layout.members])
+        self._positions = torch.tensor([position for _, position in wanted])
         self._seen: set[str] = set()
 
     def receive(self, site: str, vectors: Shaped[Tensor, "hit ..."]) -> None:
@@ -114,7 +90,7 @@ class _Collector:
         if positions.has_key_axis(site):
             vectors = self._with_all_keys(vectors, 0.0 if site.endswith("pattern") else -torch.inf)
         if site not in self.tensors:
-            self.tensors[site] = vectors.new_empty(self._total, *vectors.shape[1:])
+            self.tensors[site] = vectors.new_zeros(self._starts[-1], *vectors.shape[1:])
         self.tensors[site][self._places] = vectors
         self._seen.add(site)
         if len(self._seen) == self.stop_after:

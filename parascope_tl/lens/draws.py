@@ -6,8 +6,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from ..errors import ParascopeError
-
+BROKEN = -1
+"""Drawn from logits that hold NaN or infinity."""
 _BLOCK = 256
 # Lower exponents give denormal numbers, which are slow, and no draw is fine enough to reach them.
 _LOWEST_EXPONENT = -80.0
@@ -23,17 +23,15 @@ def draw(
     owners: Int[Tensor, " draw"],
     quantiles: Float[Tensor, " draw"],
     temperature: float,
-) -> list[int]:
-    """One token per quantile, by the inverse CDF of the batch row that `owners` names. Overwrites the logits."""
-    owners, quantiles = owners.to(logits.device), quantiles.to(logits.device)
+) -> Int[Tensor, " draw"]:
+    """One token per quantile, by the inverse CDF of the batch row that `owners` names. Overwrites the logits.
+
+    Nothing here waits for the device.
+    """
     peak = logits.amax(dim=-1, keepdim=True).float()
-    if not peak.isfinite().all():
-        raise ParascopeError(
-            "The model's logits hold NaN or infinity. Check the hooks and their values; if the model is in "
-            "float16, load it in bfloat16 or float32."
-        )
+    is_sound = peak.isfinite().squeeze(-1)[owners]
     if temperature == 0:
-        return logits.argmax(dim=-1)[owners].tolist()
+        return torch.where(is_sound, logits.argmax(dim=-1)[owners], BROKEN)
     weights = logits.float().sub_(peak).div_(temperature).clamp_(min=_LOWEST_EXPONENT).exp_()
     if spare := -weights.shape[1] % _BLOCK:
         weights = torch.nn.functional.pad(weights, (0, spare))
@@ -41,7 +39,7 @@ def draw(
     blocks = einops.rearrange(weights, "batch (block token) -> batch block token", token=_BLOCK)
     block, quantiles = _invert(blocks.sum(dim=-1)[owners], quantiles)
     token, _ = _invert(blocks[owners, block], quantiles)
-    return (block * _BLOCK + token).tolist()
+    return torch.where(is_sound, block * _BLOCK + token, BROKEN)
 
 
 def _invert(
@@ -50,7 +48,7 @@ def _invert(
     """The option that each quantile falls in, and the quantile within that option."""
     ends = weights.cumsum(dim=-1)
     mass = quantiles.unsqueeze(-1) * ends[:, -1:]
-    chosen = torch.searchsorted(ends, mass)
+    chosen = torch.searchsorted(ends, mass).clamp_(max=ends.shape[1] - 1)
     own = weights.gather(-1, chosen)
     within = 1 - (ends.gather(-1, chosen) - mass) / own
     return chosen.squeeze(-1), within.squeeze(-1).clamp(1e-7, 1)

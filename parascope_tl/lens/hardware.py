@@ -1,8 +1,13 @@
 """Which device and type to use, and how much fits on it."""
 
+import ctypes
+import platform
+from typing import Any
+
 import psutil
 import torch
 
+from .. import processes
 from ..errors import ParascopeError
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -11,6 +16,8 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 def pick_device(device: str | torch.device | None = None) -> torch.device:
     best = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     if device is None:
+        if best and best.type == "cuda" and processes.count() > 1:
+            return torch.device("cuda", torch.cuda.current_device())  # the launcher gave each process its own
         return best or torch.device("cpu")
     available = ["cpu", "cpu:0"]
     if best:
@@ -42,6 +49,23 @@ def free_bytes(device: torch.device) -> int:
         return psutil.virtual_memory().available
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def reuse_freed_memory() -> None:
+    """Have glibc keep freed blocks. It otherwise returns a pass's tensors to the system, and the next pass waits
+    for new pages. This holds for the whole process, so only the commands ask for it."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        for option, size in ((trim_threshold, 2**30), (top_pad, 2**26), (mmap_threshold, 2**25)):
+            ctypes.CDLL(None).mallopt(option, size)
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
+def bar_options(progress: bool) -> dict[str, Any]:
+    return {"disable": not progress, "delay": 1, "leave": False, "smoothing": 0}
 
 
 def length_groups(lengths: list[int], device: torch.device, most_rows: int | None = None) -> list[list[int]]:

@@ -44,12 +44,16 @@ class EditHook(PositionedHook):
         self._lengths: Tensor | None = None
         self._targets: Int[Tensor, "row position"] | None = None
 
-    def hits(self, frame: Frame) -> Hits:
+    def targets(self, lengths: Int[Tensor, " row"], room: int) -> Int[Tensor, "row position"] | None:
+        """None stands for every token."""
         at = self.intervention.at
-        if at is not None and frame.lengths is not self._lengths:
-            self._targets = positions.resolve(at, frame.lengths, frame.room, str(self.intervention))
-            self._lengths = frame.lengths
-        return Hits.find(frame, self._targets)
+        if at is not None and lengths is not self._lengths:
+            self._targets = positions.resolve_ragged(at, lengths, room, str(self.intervention))
+            self._lengths = lengths
+        return self._targets
+
+    def hits(self, frame: Frame) -> Hits:
+        return Hits.find(frame, self.targets(frame.lengths, frame.room))
 
     def __call__(self, activation: Tensor, hook: Any) -> Tensor | None:
         self.fired = True
@@ -65,15 +69,14 @@ class EditHook(PositionedHook):
         return edited
 
     def _values(self, current: Shaped[Tensor, "hit ..."], hits: Hits, rows: int) -> Shaped[Tensor, "hit ..."]:
-        value, at = self.intervention.value, self.intervention.at
+        value = self.intervention.value
         if value is None:
             return torch.zeros_like(current)
         own = tuple(current.shape[1:])
         slots = 1 if self._targets is None else self._targets.shape[1]
         leading = tuple(value.shape[: max(value.ndim - len(own), 0)])
-        is_list = at is not None and torch.as_tensor(at).ndim > 0
         if len(leading) == 1:  # which axis that is follows from `at`, never from sizes that happen to match
-            leading = (1, *leading) if is_list and slots > 1 else (*leading, 1)
+            leading = (1, *leading) if slots > 1 else (*leading, 1)
         leading = leading or (1, 1)
         if value.shape[-len(own) :] != own or leading not in {(1, 1), (1, slots), (rows, 1), (rows, slots)}:
             shapes = [own, (slots if slots > 1 else rows, *own), (rows, slots, *own)]

@@ -18,7 +18,7 @@ class Intervention(ABC):
     """An edit at one hook point. Subclass it and write `edit` to add a kind.
 
     `at` counts each row's real tokens, and negative positions count back from the end of the prompt.
-    None means every token, generated ones too.
+    None means every token, generated ones too. Lists per row may differ in length, and may be empty.
 
     `value` has the shape of one token's activation. Put a row axis before that for a value per row. Where
     `at` is a list, put a position axis there, or a row and a position axis.

@@ -3,10 +3,12 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import einops
 import torch
+from accelerate.utils import align_module_device
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
@@ -47,6 +49,10 @@ class ModelClass(ABC):
     @abstractmethod
     def is_processed(self) -> bool: ...
 
+    def is_split(self) -> bool:
+        """Whether a device map has put its parts in several places."""
+        return len(set(getattr(self.root, "hf_device_map", {}).values())) > 1
+
     def eos_tokens(self) -> frozenset[int]:
         declared = self.generation_config.eos_token_id
         tokens = [self.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
@@ -54,19 +60,23 @@ class ModelClass(ABC):
 
     def identity(self) -> ModelIdentity:
         cfg, name = self.model.cfg, self.model.cfg.model_name
-        signs = [count for block in self.model.blocks for count in _sign_counts(block)]
+        counts = [count for block in self.model.blocks for count in _sign_counts(block, self.is_split())]
+        signs = torch.stack([count.to(counts[0].device) for count in counts]).tolist() if counts else []
         essentials = [getattr(cfg, "architecture", None) or cfg.original_architecture, cfg.n_layers, signs or name]
         fingerprint = hashlib.sha256(repr(essentials).encode()).hexdigest()[:12]
         processing = "processed" if self.is_processed() else "unprocessed"
         return ModelIdentity(name, self.revision, processing, fingerprint)
 
 
-def _sign_counts(block: nn.Module) -> Iterator[int]:
+def _sign_counts(block: nn.Module, is_offloaded: bool) -> Iterator[Tensor]:
     """Negative weights in a slice of each matrix. Training changes these counts, and a change of type does not."""
-    for part, names, rows in (("attn", ("W_Q", "W_K", "W_V", "W_O"), 1), ("mlp", ("W_in", "W_out"), 128)):
-        for name in names:
-            if (matrix := getattr(getattr(block, part, None), name, None)) is not None:
-                yield int(matrix[:rows].signbit().count_nonzero())
+    with ExitStack() as stack:
+        for module in block.modules() if is_offloaded else ():
+            stack.enter_context(align_module_device(module))
+        for part, names, rows in (("attn", ("W_Q", "W_K", "W_V", "W_O"), 1), ("mlp", ("W_in", "W_out"), 128)):
+            for name in names:
+                if (matrix := getattr(getattr(block, part, None), name, None)) is not None:
+                    yield matrix[:rows].signbit().count_nonzero()
 
 
 def _untouched(altered: Any) -> Any:

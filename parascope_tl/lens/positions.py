@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import einops
@@ -15,14 +15,16 @@ from ..errors import ParascopeError
 
 At = int | Sequence[int] | Sequence[Sequence[int]] | Tensor
 """One position, the same several for every row, or a list of positions per row."""
+NOWHERE = -2
+"""A position that matches nothing: padding has -1."""
 
 
 @dataclass(frozen=True)
 class Frame:
     """What one forward pass holds."""
 
-    rows: Int[Tensor, " batch"]
-    """The input that each batch row came from."""
+    rows: Int[Tensor, "batch token"]
+    """The input that each token came from."""
     positions: Int[Tensor, "batch token"]
     """Each token's place among the real tokens of its row; -1 for padding."""
     padding: Int[Tensor, " batch"]
@@ -43,7 +45,8 @@ class Frame:
     ) -> Self:
         """The frame of the last `new` columns of `mask`."""
         positions = torch.where(mask, mask.cumsum(dim=1) - 1, -1)
-        return cls(rows, positions[:, -new:], mask.int().argmax(dim=1), lengths, room)
+        owners = einops.repeat(rows, "batch -> batch token", token=new)
+        return cls(owners, positions[:, -new:], mask.int().argmax(dim=1), lengths, room)
 
 
 def left_pad(
@@ -77,6 +80,17 @@ def resolve(at: At, lengths: Int[Tensor, " row"], room: int, what: str) -> Int[T
     return targets
 
 
+def resolve_ragged(at: At, lengths: Int[Tensor, " row"], room: int, what: str) -> Int[Tensor, "row position"]:
+    """As `resolve`, where rows may list different numbers of positions. The spare ones are NOWHERE."""
+    rows: Any = at
+    if not (isinstance(at, list | tuple) and at and all(isinstance(own, list | tuple) for own in rows)):
+        return resolve(at, lengths, room, what)
+    counts = torch.tensor([len(own) for own in rows])
+    most = max(1, int(counts.max()))
+    targets = resolve([[*own, *[0] * (most - len(own))] for own in rows], lengths, room, what)
+    return targets.masked_fill(torch.arange(most) >= counts.unsqueeze(1), NOWHERE)
+
+
 @dataclass(frozen=True)
 class Hits:
     """The tokens of a frame that are asked for: where they are, and whose they are."""
@@ -86,14 +100,27 @@ class Hits:
     row: Int[Tensor, " hit"]
     slot: Int[Tensor, " hit"]
     """The index into the row's list of positions."""
+    _moved: dict[torch.device, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     @classmethod
     def find(cls, frame: Frame, targets: Int[Tensor, "row position"] | None) -> Self:
         """With no targets, every real token is a hit."""
         here = einops.rearrange(frame.positions, "batch token -> batch token 1")
-        found = here >= 0 if targets is None else here == targets[frame.rows].unsqueeze(1)
+        found = here >= 0 if targets is None else here == targets[frame.rows]
         batch, column, slot = found.nonzero(as_tuple=True)
-        return cls(batch, column, frame.rows[batch], slot)
+        return cls(batch, column, frame.rows[batch, column], slot)
+
+    @classmethod
+    def at(cls, places: tuple[Tensor, Tensor] | None) -> Self:
+        """For reading, which needs no owners."""
+        batch, column = places or torch.empty(2, 0, dtype=torch.long)
+        return cls(batch, column, batch, column)
+
+    def on(self, device: torch.device) -> tuple[Int[Tensor, " hit"], Int[Tensor, " hit"]]:
+        """The batch rows and columns, moved once however many sites use them."""
+        if device not in self._moved:
+            self._moved[device] = (self.batch.to(device), self.column.to(device))
+        return self._moved[device]
 
     def __len__(self) -> int:
         return len(self.batch)
@@ -129,7 +156,7 @@ def roll_keys(vectors: Shaped[Tensor, "hit head key"], shifts: Int[Tensor, " hit
 
 def read(view: Shaped[Tensor, "batch token ..."], hits: Hits, frame: Frame, site: str) -> Shaped[Tensor, "hit ..."]:
     """A copy of the vectors at the hits."""
-    vectors = view[hits.batch, hits.column]
+    vectors = view[hits.on(view.device)]
     return roll_keys(vectors, frame.padding[hits.batch]) if has_key_axis(site) else vectors
 
 
@@ -142,4 +169,4 @@ def write(
 ) -> None:
     if has_key_axis(site):
         vectors = roll_keys(vectors, -frame.padding[hits.batch])
-    view[hits.batch, hits.column] = vectors.to(view.dtype)
+    view[hits.on(view.device)] = vectors.to(view.dtype)

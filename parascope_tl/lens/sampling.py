@@ -1,254 +1,167 @@
-"""The one sampling loop.
+"""The one sampling loop. It keeps a batch full from a queue, and shrinks the batch when memory runs out."""
 
-Samples that have the same prompt and the same tokens so far are one row of the batch. A row splits when its
-samples draw different tokens, and leaves when they have all finished.
-"""
-
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, fields, replace
-from math import ceil
-from typing import Any, Protocol, Self
+import logging
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import torch
-from jaxtyping import Bool, Float
-from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..errors import ParascopeError, require_positive
-from .boundaries import BoundaryRule, as_rule
-from .capture import bar_options
-from .draws import draw, uniforms
-from .hardware import free_bytes, length_groups
-from .hooks import Hook, PositionedHook
-from .kv_cache import KVCache
-from .positions import Frame, left_pad
-from .runner import Runner, Session
-from .text import Codec, TextStream
+from .. import processes
+from ..errors import ParascopeError
+from .batch import Batch, Job, Observer
+from .fixed_steps import NeedsHost
+from .hardware import bar_options, free_bytes, is_out_of_memory
+from .hooks import Hook
+from .reading import LastTokens
+from .runner import Runner
+from .samples import Generation, Sample, Sampling
+from .session import Session
+from .text import Codec
 
 _MOST_ROWS = {"cpu": 512}
-_MOST_ROWS_ON_ACCELERATOR = 4096
+_MOST_ROWS_ON_ACCELERATOR = 2048
 _LONG_RUN = 16
+_FIXED_STEP_DEVICES = ("cuda",)
+# Making a graph takes as long as three plain steps.
+_FEWEST_FIXED_STEPS = 6
 
 
-@dataclass(frozen=True)
-class Sampling:
-    samples: int = 1
-    """How many continuations each prompt gets."""
-    temperature: float = 0.3
-    """0 takes the likeliest token. There is no top-k or top-p."""
-    max_tokens: int = 128
-    seed: int = 0
-    stop: BoundaryRule | None = None
-    """Stop when the first unit of this rule is complete."""
-    ignore_eos: bool = False
-    batch_size: int | None = None
-    """The most samples in one batch. By default, as many as memory allows."""
-    first_row: int = 0
-    """The number of the first prompt, so that a job cut into calls draws what one call would."""
-    progress: bool = True
+class Loop:
+    """Prompts with the same number in `alike` get the same edits, so they may share a start's computation."""
 
-    @classmethod
-    def of(cls, stop: str | BoundaryRule | None = None, **settings: Any) -> Self:
-        """From a caller's keywords."""
-        known = [field.name for field in fields(cls)]
-        if unknown := settings.keys() - set(known):
-            raise ParascopeError(f"There is no setting called {min(unknown)!r}. Use {', '.join(known)}.")
-        return cls(stop=as_rule(stop) if stop else None, **settings)
-
-    def __post_init__(self) -> None:
-        require_positive(samples=self.samples, max_tokens=self.max_tokens, batch_size=self.batch_size)
-        if not self.temperature >= 0 or self.seed < 0:
-            raise ParascopeError(f"temperature and seed must be 0 or more, not {self.temperature} and {self.seed}.")
-
-
-@dataclass(frozen=True)
-class Generation:
-    tokens: list[int]
-    """The new ids as they were drawn, including the one that ended the sample."""
-    text: str
-    """Their text, without the EOS. Under a boundary rule, the first unit only."""
-    finish: str
-    """'eos', 'length', or the name of the boundary rule."""
-
-    @property
-    def text_tokens(self) -> list[int]:
-        """The ids without the EOS."""
-        return self.tokens[:-1] if self.finish == "eos" else self.tokens
-
-
-class Sample:
-    """A generation in progress."""
-
-    def __init__(self, row: int, index: int, codec: Codec, eos: frozenset[int], settings: Sampling) -> None:
-        self.row, self.index = row, index
-        self.tokens: list[int] = []
-        self.text = ""
-        self.finish: str | None = None
-        self._codec, self._eos, self._settings = codec, eos, settings
-        self._stream = TextStream(codec)
-
-    def push(self, token: int) -> None:
-        settings = self._settings
-        self.tokens.append(token)
-        if token in self._eos and not settings.ignore_eos:
-            self.finish = "eos"
-            return
-        self.text += self._stream.push(token)
-        if settings.stop and settings.stop.is_complete(self.text):
-            self.finish = settings.stop.name
-        elif len(self.tokens) == settings.max_tokens:
-            self.finish = "length"
-
-    def result(self) -> Generation:
-        assert self.finish is not None
-        generation, stop = Generation(self.tokens, "", self.finish), self._settings.stop
-        text = self._codec.decode(generation.text_tokens)
-        return replace(generation, text=stop.first_unit(text) if stop else text)
-
-
-class Observer(Protocol):
-    """Reads activations while the loop runs."""
-
-    readers: Sequence[PositionedHook]
-
-    def after_draw(self, rows: Sequence[Sequence[Sample]]) -> None:
-        """Called with the samples of each batch row, in the order of the passes since the last call."""
-
-
-def generate(
-    runner: Runner,
-    codec: Codec,
-    eos: frozenset[int],
-    prompts: Sequence[Sequence[int]],
-    settings: Sampling,
-    hooks: Sequence[Hook] = (),
-    observer: Observer | None = None,
-) -> list[Generation]:
-    """The samples of the first prompt, then those of the second, and so on."""
-    samples = [
-        Sample(row, index, codec, eos, settings) for row in range(len(prompts)) for index in range(settings.samples)
-    ]
-    readers = observer.readers if observer else ()
-    total = len(samples) * settings.max_tokens
-    with (
-        runner.session(hooks, readers, long=settings.max_tokens >= _LONG_RUN) as session,
-        tqdm(total=total, desc="sampling", unit="token", **bar_options(settings.progress)) as bar,
-    ):
-        queue = samples if session.lockstep else sorted(samples, key=lambda sample: -len(prompts[sample.row]))
-        while queue:
-            size = settings.batch_size or len(queue)
-            if not (settings.batch_size or session.lockstep):
-                size = _batch_size(runner, len(prompts[queue[0].row]), settings.max_tokens, len(queue))
-            _Batch(runner, session, prompts, queue[:size], settings).run(bar.update, observer)
-            queue = queue[size:]
-    return [sample.result() for sample in samples]
-
-
-def _batch_size(runner: Runner, prompt_length: int, max_tokens: int, waiting: int) -> int:
-    cfg, device = runner.model.cfg, runner.device
-    itemsize = next(runner.backend.root.parameters()).element_size()
-    per_token = 2 * cfg.n_layers * (cfg.n_key_value_heads or cfg.n_heads) * cfg.d_head * itemsize
-    per_row = per_token * (prompt_length + max_tokens) + 3 * 4 * cfg.d_vocab
-    most = min(_MOST_ROWS.get(device.type, _MOST_ROWS_ON_ACCELERATOR), max(1, free_bytes(device) // 2 // per_row))
-    return ceil(waiting / ceil(waiting / most))  # even batches, so that the last is not a stub
-
-
-class _Batch:
     def __init__(
         self,
         runner: Runner,
-        session: Session,
+        codec: Codec,
         prompts: Sequence[Sequence[int]],
-        samples: Sequence[Sample],
         settings: Sampling,
+        hooks: Sequence[Hook] = (),
+        observer: Observer | None = None,
+        alike: Sequence[int] | None = None,
     ) -> None:
-        self._session, self._prompts, self._settings = session, prompts, settings
-        self._device = runner.device
-        self._lengths = torch.tensor([len(prompt) for prompt in prompts])
-        self._quantiles = {
-            sample: uniforms(settings.seed, settings.first_row + sample.row, sample.index, settings.max_tokens)
-            for sample in samples
-        }
-        shared: dict[Hashable, list[Sample]] = defaultdict(list)
-        for sample in samples:
-            same_start = sample.row if session.has_edits else tuple(prompts[sample.row])
-            shared[sample if session.lockstep else same_start].append(sample)
-        self._rows = list(shared.values())
-        self._width = max(len(prompts[sample.row]) for sample in samples)
-        self._cache = KVCache(runner.points.n_layers, len(samples), self._width, settings.max_tokens - 1)
+        settings.require_room_for(len(prompts))
+        eos, lengths = runner.backend.eos_tokens(), torch.tensor([len(prompt) for prompt in prompts])
+        self.samples = [
+            Sample(row, index, prompt, codec, eos, settings, followed=observer is not None)
+            for row, prompt in enumerate(prompts)
+            for index in range(settings.samples)
+        ]
+        reading = LastTokens(runner, observer.sites if observer else ())
+        self._job = Job(settings, lengths, alike or range(len(prompts)), observer, reading)
+        self._runner, self._hooks, self._most = runner, hooks, settings.batch_size
+        self._waiting = self.samples
+        """Not yet meant for any batch."""
+        self._queue: deque[Sample] = deque()
+        """Meant for the current batch."""
+        self._batch: Batch | None = None
 
-    def run(self, advance: Callable[[int], object], observer: Observer | None) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._close(keep=False)
+
+    def finish(self) -> list[Generation]:
+        """The samples of the first prompt, then those of the second, and so on."""
+        shared = processes.count() > 1 and not self._job.observer
+        if shared:
+            self._waiting = list(processes.share(self.samples))
+        self.proceed()
+        if shared:
+            self._exchange()
+        return [sample.result() for sample in self.samples]
+
+    def proceed(self, until: Callable[[], bool] = lambda: False) -> None:
+        """Run to the end or until told to pause. In a pause no hook of this loop is on the model."""
+        settings, own = self._job.settings, len(self._waiting)
+        with (
+            self._runner.session(self._hooks, self._job.reading.readers, long=settings.max_tokens >= _LONG_RUN) as run,
+            tqdm(
+                total=own * settings.max_tokens, desc="sampling", unit="token", **bar_options(settings.progress)
+            ) as bar,
+        ):
+            while (self._waiting or self._batch) and not until():
+                self._advance_or_shrink(run)
+                running = self._batch.samples if self._batch else []
+                unfinished = (len(self._waiting) + len(self._queue) + len(running)) * settings.max_tokens
+                bar.update(bar.total - unfinished + sum(len(sample.tokens) for sample in running) - bar.n)
+
+    def _advance_or_shrink(self, session: Session) -> None:
         try:
-            logits = self._prefill()
-            for step in range(self._settings.max_tokens):
-                advance(self._draw(logits, step))
-                if observer:
-                    observer.after_draw(self._rows)
-                if all(sample.finish for row in self._rows for sample in row):
-                    return
-                if not self._session.lockstep:
-                    self._regroup(self._width + step)
-                logits = self._step(step)
-        finally:
-            self._cache.release()
+            self._advance(session)
+            return
+        except NeedsHost:
+            self._runner.can_be_graphed = False
+        except RuntimeError as error:
+            if not is_out_of_memory(error) or self._batch is None:
+                raise
+            if session.lockstep or self._batch.size == 1:
+                raise ParascopeError(
+                    f"Out of memory with {self._batch.size} rows. Lower batch_size or max_tokens, or shorten the input."
+                ) from None
+            self._most = self._batch.size // 2
+            logging.getLogger(__name__).warning("Out of memory, so the batch shrinks to %d samples.", self._most)
+        # The tokens so far are kept, and are prefilled with the prompt when the sample enters again.
+        self._waiting = [*(self._batch.samples if self._batch else []), *self._queue, *self._waiting]
+        self._queue.clear()
+        self._close(keep=False)
 
-    def _prefill(self) -> Float[Tensor, "batch vocab"]:
-        prompts = [self._prompts[row[0].row] for row in self._rows]
-        # The rows are already longest first, so each group is a run of them.
-        groups = [list(range(len(prompts)))]
-        if not self._session.lockstep:
-            groups = length_groups([len(prompt) for prompt in prompts], self._device)
-        logits = []
-        for group in groups:
-            rows = slice(group[0], group[-1] + 1)
-            tokens, mask = left_pad(prompts[rows])
-            first = self._width - tokens.shape[1]
-            self._cache.aim(rows, first, first)
-            frame = self._frame(mask, tokens.shape[1], self._rows[rows])
-            self._session.check_positions(frame)
-            logits.append(self._session.run(tokens, mask, frame, self._cache)[:, -1])
-        return torch.cat(logits)
+    def _advance(self, session: Session) -> None:
+        batch = self._batch = self._batch or self._open(session)
+        running = len(batch.samples)
+        # A prefill is worth a pass of its own once an eighth of the batch is free.
+        if self._queue and batch.size - running >= min(len(self._queue), max(1, batch.size // 8)):
+            batch.admit(session, [self._queue.popleft() for _ in range(min(batch.size - running, len(self._queue)))])
+        else:
+            batch.step(session)
+        if not self._queue and not batch.samples:
+            self._close(keep=True)
 
-    def _step(self, step: int) -> Float[Tensor, "batch vocab"]:
-        leaders = [row[0] for row in self._rows]
-        lengths = self._lengths[[sample.row for sample in leaders]]
-        longest = int(lengths.max())
-        mask = torch.arange(longest + step + 1) >= (longest - lengths).unsqueeze(1)
-        tokens = torch.tensor([sample.tokens[-1:] for sample in leaders])
-        self._cache.aim(slice(0, len(leaders)), self._width - longest, self._width + step)
-        return self._session.run(tokens, mask, self._frame(mask, 1, self._rows), self._cache)[:, -1]
+    def _open(self, session: Session) -> Batch:
+        """A batch for the longest waiting samples, and for as many others as are worth padding to their length."""
+        job, waiting = self._job, self._waiting
+        if session.lockstep:
+            size = self._most or len(waiting)
+            chosen, self._waiting = waiting[:size], waiting[size:]
+        else:
+            reach = max(sample.length for sample in waiting) + job.room
+            size = self._most or _rows_that_fit(self._runner, reach + job.room // 4)
+            shortest = 0 if len(waiting) <= size else reach // 2 - job.room
+            # Prompts that start alike enter together.
+            chosen = sorted((own for own in waiting if own.length >= shortest), key=lambda own: own.prompt)
+            self._waiting = [own for own in waiting if own.length < shortest]
+        self._queue.extend(chosen)
+        width, refills = max(sample.length for sample in chosen), len(chosen) > size
+        return Batch(session, job, min(size, len(chosen)), width, refills, self._suits_fixed_steps(session))
 
-    def _frame(self, mask: Bool[Tensor, "batch key"], new: int, rows: Sequence[Sequence[Sample]]) -> Frame:
-        inputs = torch.tensor([row[0].row for row in rows])
-        return Frame.of(mask, new, inputs, self._lengths, room=self._settings.max_tokens - 1)
+    def _suits_fixed_steps(self, session: Session) -> bool:
+        job = self._job
+        edits_end_with_prompt = bool((session.edit_span(job.lengths, job.room)[1] < job.lengths).all())
+        pays = session.device.type in _FIXED_STEP_DEVICES and job.room >= _FEWEST_FIXED_STEPS
+        return pays and session.is_free and edits_end_with_prompt and self._runner.can_be_graphed
 
-    def _draw(self, logits: Float[Tensor, "batch vocab"], step: int) -> int:
-        """Give each unfinished sample a token, and count the tokens that are now off the job."""
-        live = [(slot, sample) for slot, row in enumerate(self._rows) for sample in row if not sample.finish]
-        owners = torch.tensor([slot for slot, _ in live])
-        quantiles = torch.tensor([self._quantiles[sample][step] for _, sample in live])
-        tokens = draw(logits, owners, quantiles, self._settings.temperature)
-        for (_, sample), token in zip(live, tokens, strict=True):
-            sample.push(token)
-        return sum(self._settings.max_tokens - step if sample.finish else 1 for _, sample in live)
+    def _close(self, keep: bool) -> None:
+        if self._batch:
+            self._batch.close(keep)
+        self._batch = None
 
-    def _regroup(self, columns: int) -> None:
-        """Split and drop rows. A row stays in its place where it can, so few are copied."""
-        branches: dict[tuple[int, int], list[Sample]] = defaultdict(list)
-        for slot, row in enumerate(self._rows):
-            for sample in row:
-                if not sample.finish:
-                    branches[slot, sample.tokens[-1]].append(sample)
-        placed: dict[int, list[Sample]] = {}
-        moving = []
-        for (slot, _), branch in branches.items():
-            if slot < len(branches) and slot not in placed:
-                placed[slot] = branch
-            else:
-                moving.append((slot, branch))
-        free = [slot for slot in range(len(branches)) if slot not in placed]
-        if moving:
-            self._cache.copy_rows(torch.tensor([slot for slot, _ in moving]), torch.tensor(free), columns)
-            placed |= {slot: branch for slot, (_, branch) in zip(free, moving, strict=True)}
-        self._rows = [placed[slot] for slot in range(len(branches))]
+    def _exchange(self) -> None:
+        """Give every process the tokens that the others drew."""
+        table = torch.zeros(len(self.samples), self._job.settings.max_tokens, dtype=torch.int32)
+        for row, sample in zip(table, self.samples, strict=True):
+            row[: len(sample.tokens)] = torch.tensor(sample.tokens)
+        for row, sample in zip(processes.total(table), self.samples, strict=True):
+            tokens = iter(row.tolist())
+            while not sample.finish:
+                sample.push(next(tokens))
+
+
+def _rows_that_fit(runner: Runner, columns: int) -> int:
+    cfg, device = runner.model.cfg, runner.device
+    itemsize = next(runner.backend.root.parameters()).element_size()
+    per_token = 2 * cfg.n_layers * (cfg.n_key_value_heads or cfg.n_heads) * cfg.d_head * itemsize
+    per_row = per_token * columns + 3 * 4 * cfg.d_vocab
+    room = free_bytes(device) // 2 // (processes.on_this_machine() if device.type == "cpu" else 1)
+    return min(_MOST_ROWS.get(device.type, _MOST_ROWS_ON_ACCELERATOR), max(1, room // per_row))

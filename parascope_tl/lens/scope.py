@@ -13,8 +13,9 @@ from transformers import AutoTokenizer
 from ..defaults import MODEL
 from ..errors import ParascopeError, loading, require_positive
 from . import inputs as checked
-from . import model_classes, sampling
+from . import model_classes
 from .activations import Activations, Row
+from .batch import Observer
 from .boundaries import BoundaryRule, as_rule
 from .capture import capture, require_finite
 from .documents import Document, find_paragraphs
@@ -26,7 +27,8 @@ from .positions import At, has_key_axis
 from .provenance import ModelIdentity
 from .recording import BoundaryRecorder
 from .runner import Runner
-from .sampling import Generation, Observer, Sampling
+from .samples import Generation, Sampling
+from .sampling import Loop
 from .text import Codec
 
 DOCUMENT_TOKENS = 512
@@ -57,16 +59,18 @@ class Scope:
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
         boundary: str | BoundaryRule = "paragraph",
+        device_map: str | dict[str, str | int] | None = None,
         revision: str | None = None,
         trust_remote_code: bool = False,
     ) -> Self:
-        """Boot a bridge on the unprocessed weights of a hub model or a folder."""
+        """Boot a bridge on the unprocessed weights of a hub model or a folder. `device_map` splits it."""
         name, device, rule = str(name), pick_device(device), as_rule(boundary)
         dtype = pick_dtype(device, dtype)
         source = {"revision": revision, "trust_remote_code": trust_remote_code}
         with loading("model", name):
             tokenizer = AutoTokenizer.from_pretrained(name, **source)
-            model = TransformerBridge.boot_transformers(name, device=device, dtype=dtype, **source)
+            placement: dict[str, Any] = {"device_map": device_map} if device_map else {"device": device}
+            model = TransformerBridge.boot_transformers(name, dtype=dtype, **placement, **source)
         return cls(model, tokenizer=tokenizer, boundary=rule)
 
     @property
@@ -94,9 +98,15 @@ class Scope:
         with self.runner.hooked(hooks):
             yield self
 
-    def generate(self, prompts: Inputs, *, hooks: Sequence[Hook] = (), **settings: Any) -> list[Generation]:
-        """Continue texts or token lists as they are. `settings` are the fields of `Sampling`."""
-        return self._generate(checked.as_list(prompts), hooks, Sampling.of(**settings))
+    def generate(
+        self, prompts: Inputs, *, hooks: Sequence[Hook] = (), alike: Sequence[int] | None = None, **settings: Any
+    ) -> list[Generation]:
+        """Continue texts or token lists as they are. `settings` are the fields of `Sampling`.
+
+        Prompts with the same number in `alike` must get the same edits, and then share an edited start.
+        """
+        with self.loop(checked.as_list(prompts), Sampling.of(**settings), hooks, alike=alike) as loop:
+            return loop.finish()
 
     def write(
         self, prompts: str | Sequence[str], *, chat: bool = True, hooks: Sequence[Hook] = (), **settings: Any
@@ -117,7 +127,7 @@ class Scope:
         names = self.sites(sites, layers)
         if settings.get("samples", 1) != 1 or "hooks" in settings or any(map(has_key_axis, names)):
             raise ParascopeError("For several samples, hooks or attention patterns, call write and then capture.")
-        recorder = BoundaryRecorder(self.runner, names, self.boundary)
+        recorder = BoundaryRecorder(names, self.boundary)
         documents = self._write(prompts, chat, (), settings, recorder)
         rows = [row for index, own in enumerate(documents) for row in checked.boundary_rows(index, own)]
         keys = [(row.document, row.position + 1 - documents[row.document].prompt_length) for row in rows]
@@ -134,7 +144,7 @@ class Scope:
 
     def read(self, prompt: str, text: str, *, chat: bool = True) -> Document:
         """The Document in which the model answered `prompt` with `text`."""
-        document = self._document(prompt, self.prompt_tokens(prompt, chat), self.codec.encode_part(text), None)
+        document = self.document(prompt, self.prompt_tokens(prompt, chat), self.codec.encode_part(text), None)
         if not document.paragraphs:
             raise ParascopeError("The text is blank, so it has no boundary. Pass at least one paragraph.")
         checked.token_lists([document], self.codec, self.model.cfg)
@@ -161,16 +171,24 @@ class Scope:
             wanted[row.document] += row.positions
         return self._activations(capture(self.runner, tokens, wanted, names, hooks, batch_size, progress), rows, items)
 
-    def _generate(
+    def loop(
         self,
         prompts: Sequence[Any],
-        hooks: Sequence[Hook],
         settings: Sampling,
+        hooks: Sequence[Hook] = (),
         observer: Observer | None = None,
-    ) -> list[Generation]:
+        alike: Sequence[int] | None = None,
+    ) -> Loop:
+        """A generation that has not started, for callers that observe or pause it."""
         tokens = checked.token_lists(prompts, self.codec, self.model.cfg, settings.max_tokens)
-        eos = self.runner.backend.eos_tokens()
-        return sampling.generate(self.runner, self.codec, eos, tokens, settings, hooks, observer)
+        if alike is not None and len(alike) != len(tokens):
+            raise ParascopeError(f"`alike` has {len(alike)} numbers for {len(tokens)} prompts. Give one each.")
+        return Loop(self.runner, self.codec, [list(own) for own in tokens], settings, hooks, observer, alike)
+
+    def writing(self, starts: Sequence[Sequence[int]], **settings: Any) -> Sampling:
+        """The settings for documents, which by default are as long as the context allows, up to a limit."""
+        room = max(1, self.model.cfg.n_ctx - max(map(len, starts)))
+        return Sampling.of(**{"max_tokens": min(DOCUMENT_TOKENS, room)} | settings)
 
     def _write(
         self,
@@ -182,12 +200,12 @@ class Scope:
     ) -> list[Document]:
         texts = checked.as_list(prompts)
         starts = [self.prompt_tokens(prompt, chat) for prompt in texts]
-        room = max(1, self.model.cfg.n_ctx - max(map(len, starts)))
-        settings.setdefault("max_tokens", min(DOCUMENT_TOKENS, room))
-        chosen = Sampling.of(**settings)
+        chosen = self.writing(starts, **settings)
+        with self.loop(starts, chosen, hooks, observer) as loop:
+            replies = loop.finish()
         return [
-            self._document(texts[index // chosen.samples], starts[index // chosen.samples], own.tokens, own.finish)
-            for index, own in enumerate(self._generate(starts, hooks, chosen, observer))
+            self.document(texts[index // chosen.samples], starts[index // chosen.samples], own.tokens, own.finish)
+            for index, own in enumerate(replies)
         ]
 
     def prompt_tokens(self, prompt: str, chat: bool = True) -> list[int]:
@@ -196,7 +214,8 @@ class Scope:
             raise ParascopeError(f"The prompt {prompt!r:.60} is empty or not text. Pass the user's message.")
         return self.codec.encode_chat(prompt) if chat else self.codec.encode(prompt) or [self.codec.start]
 
-    def _document(self, prompt: str, start: list[int], reply: list[int], finish: str | None) -> Document:
+    def document(self, prompt: str, start: list[int], reply: list[int], finish: str | None) -> Document:
+        """From the ids of the templated prompt and of the reply."""
         ending = reply[-1:] if finish == "eos" else []
         pieces = self.codec.pieces(reply[: len(reply) - len(ending)])
         every_piece = self.codec.pieces(start) + pieces + self.codec.pieces(ending)

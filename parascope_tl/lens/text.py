@@ -1,11 +1,18 @@
 """Between text and token ids, exactly as the model's own tokenizer does it."""
 
+import re
 from collections.abc import Sequence
+from functools import cached_property
+from itertools import pairwise
 from typing import Any
+
+from jinja2 import TemplateError
 
 from ..errors import ParascopeError
 
 Message = dict[str, str]
+
+_MARK = "\ue000"  # a private-use character, which stands for a message inside the template
 
 
 class Codec:
@@ -25,19 +32,56 @@ class Codec:
     def encode_part(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
-    def encode_chat(self, prompt: str | Sequence[Message], *, reply: bool = True) -> list[int]:
-        """The ids of a conversation, or of one user turn; with `reply`, up to the assistant's first word."""
+    def encode_chat(self, prompt: str | Sequence[Message], *, reply: bool = True, literal: bool = False) -> list[int]:
+        """The ids of a conversation, or of one user turn; with `reply`, up to the assistant's first word.
+
+        With `literal`, a message that spells a special token stays text.
+        """
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        if not (literal and any(self._special.search(message["content"]) for message in messages)):
+            return self.encode_part(self._render(messages, reply))
+        frames = self._render([message | {"content": _MARK} for message in messages], reply).split(_MARK)
+        tokens = self.encode_part(frames[0])
+        for message, frame in zip(messages, frames[1:], strict=True):
+            tokens += self.encode_literal(message["content"]) + self.encode_part(frame)
+        return tokens
+
+    def encode_literal(self, text: str) -> list[int]:
+        """As `encode_part`, but no special token comes out, whatever the text spells."""
+        cuts = [0, *(match.start() + 1 for match in self._special.finditer(text)), len(text)]
+        return [token for start, end in pairwise(cuts) for token in self.encode_part(text[start:end])]
+
+    def turn_ending(self, role: str) -> list[int]:
+        """The ids that the template puts after the last message, if that is the user's or the assistant's."""
+        before = [{"role": "user", "content": "Hello"}] * (role == "assistant")
+        return self.encode_part(self._render([*before, {"role": role, "content": _MARK}], False).rpartition(_MARK)[2])
+
+    @cached_property
+    def user_ending(self) -> list[int]:
+        return self.turn_ending("user")
+
+    @cached_property
+    def takes_system_prompt(self) -> bool:
+        try:
+            return _MARK in self._render(
+                [{"role": "system", "content": _MARK}, {"role": "user", "content": "Hi"}], True
+            )
+        except TemplateError:
+            return False
+
+    @cached_property
+    def _special(self) -> re.Pattern[str]:
+        names = [own.content for own in self.tokenizer.added_tokens_decoder.values() if own.special]
+        return re.compile("|".join(map(re.escape, names)) or "(?!)")
+
+    def _render(self, messages: Sequence[Message], reply: bool) -> str:
         if not self.tokenizer.chat_template:
             raise ParascopeError(
                 f"{self.tokenizer.name_or_path} has no chat template. Use an instruction-tuned model, or pass "
                 "chat=False to continue the prompt as plain text."
             )
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-        return self.encode_part(
-            self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=reply, enable_thinking=False
-            )
-        )
+        options = {"tokenize": False, "add_generation_prompt": reply, "enable_thinking": False}
+        return self.tokenizer.apply_chat_template(list(messages), **options)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._decoder.decode(list(tokens), skip_special_tokens=False)

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from ..errors import ParascopeError
+from . import masks
 from .hook_points import STREAM, SUBLAYER_OUTPUTS, HookPoints
-from .model_classes import Bridge, ModelClass
+from .model_classes import Bridge, ModelClass, call_transformers
 from .twin import Twin
 
 _PROBE = [[5, 6, 7]]
@@ -20,7 +21,7 @@ def faithful_twin(backend: ModelClass, points: HookPoints) -> Twin | None:
     """A twin that gives the same stream and logits as the model, if it can have one."""
     if not isinstance(backend, Bridge) or backend.is_plain or backend.model.compatibility_mode:
         return None
-    if len(getattr(backend.root, "hf_device_map", ())) > 1 or getattr(backend.root, "is_quantized", False):
+    if backend.is_split() or getattr(backend.root, "is_quantized", False):
         return None
     twin = Twin(backend.model)
     if not twin.shares_every_weight:
@@ -30,6 +31,20 @@ def faithful_twin(backend: ModelClass, points: HookPoints) -> Twin | None:
     with twin.relaying(points[site] for site in sites):
         found = _trace(backend, twin.forward, points, sites)
     return twin if all(name in found and _close(found[name], expected[name]) for name in expected) else None
+
+
+def takes_own_masks(backend: ModelClass, plain: Any) -> bool:
+    """Whether the plain model follows a mask and positions of ours: a tree's branch must equal its own run."""
+    if not masks.can_take_own_masks(plain):
+        return False
+    tokens, positions = torch.tensor([[[5, 6, 7, 8]], [[0, 1, 2, 1]]], device=next(plain.parameters()).device)
+    branch = tokens[:, ::3]
+    with _hooks_suspended(backend), torch.no_grad():
+        expected = call_transformers(plain, branch, torch.ones_like(branch, dtype=torch.bool), None, 1)
+        try:
+            return _close(masks.tree_logits(plain, tokens, positions)[:, -1:], expected)
+        except (RuntimeError, TypeError, ValueError, AttributeError):  # it cannot take a mask in that form
+            return False
 
 
 def require_additive_sublayers(backend: ModelClass, points: HookPoints) -> None:

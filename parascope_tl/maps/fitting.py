@@ -3,11 +3,12 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from .. import processes
 from ..data.corpus import Corpus
 from ..errors import ParascopeError
 from ..lens.hardware import pick_device
@@ -39,19 +40,56 @@ def fit_probe(
     """
     if solver not in ("ridge", "adam", "mlp") or not penalties:
         raise ParascopeError(f"Cannot fit with {solver!r}. Use 'ridge' with at least one penalty, 'adam' or 'mlp'.")
-    if sites is None:
-        sites = [site for site in corpus.sites if site.endswith(SUBLAYER_OUTPUTS)] or corpus.sites
+    sites = default_sites(corpus) if sites is None else sites
     train, validation = (corpus_chunks(corpus, split, encoder, sites) for split in ("train", "validation"))
-    embedded = (ShardEmbeddings(corpus, shard, encoder) for shard in range(corpus.n_shards))
-    truncated = sum(int(shard.all.truncated.sum()) for shard in embedded)
-
-    start = time.perf_counter()
     origin = Origin(corpus.model, list(sites), encoder.name, corpus.digest, corpus.settings["test"])
+    truncated = _embed_shards(corpus, encoder)
+    options: dict[str, Any] = {
+        "penalties": penalties,
+        "recipe": recipe,
+        "hidden": hidden,
+        "device": device,
+        "seed": seed,
+    }
+    probe = fit_on_chunks(train, validation, origin, solver=solver, **options)
+    probe.origin = replace(probe.origin, fit=probe.origin.fit | {"truncated_texts": truncated})
+    return probe
+
+
+def default_sites(corpus: Corpus) -> list[str]:
+    return [site for site in corpus.sites if site.endswith(SUBLAYER_OUTPUTS)] or corpus.sites
+
+
+def _embed_shards(corpus: Corpus, encoder: Encoder) -> int:
+    """Store every shard's embeddings, and count the texts that were cut short."""
+    shards = processes.share(range(corpus.n_shards))
+    truncated = sum(int(ShardEmbeddings(corpus, shard, encoder).all.truncated.sum()) for shard in shards)
+    return int(processes.total(torch.tensor(truncated)))
+
+
+def fit_on_chunks(
+    train: Chunks,
+    validation: Chunks,
+    origin: Origin,
+    *,
+    solver: Solver = "ridge",
+    penalties: Sequence[float] = PENALTIES,
+    recipe: Recipe | None = None,
+    hidden: int = 8192,
+    device: str | torch.device | None = None,
+    seed: int = 0,
+) -> Probe:
+    """Several processes each take a share of ridge's chunks. Adam's steps follow one another, so each takes all."""
+    start = time.perf_counter()
     probe = _with_normalisers(train, hidden if solver == "mlp" else None, origin).to(pick_device(device))
     held_out = Normalised(validation, probe)
     if solver == "ridge":
+        is_shared = len(train) >= processes.count()  # a process with no chunk would not know the shapes
         weights, penalty = fit_ridge(
-            Normalised(train, probe), lambda weights: _squared_error(lambda x: x @ weights, held_out), penalties, seed
+            Normalised(processes.share(train) if is_shared else train, probe),
+            lambda weights: _squared_error(lambda x: x @ weights, held_out),
+            penalties,
+            seed,
         )
         probe.network[0].weight.data = weights.contiguous()
         settings = {"penalty": penalty}
@@ -60,8 +98,7 @@ def fit_probe(
         fit_adam(probe.network, Normalised(train, probe), recipe, seed)
     measured = {
         "rows": probe.inputs.count,
-        "truncated_texts": truncated,
-        "seconds": time.perf_counter() - start,
+        "seconds": processes.mean(time.perf_counter() - start),
         "validation_error": _squared_error(probe.network, held_out),
     }
     probe.origin = replace(origin, fit={"solver": solver, "seed": seed} | settings | measured)
@@ -93,4 +130,5 @@ def _with_normalisers(train: Chunks, hidden: int | None, origin: Origin) -> Prob
 @torch.no_grad()
 def _squared_error(network: Callable[[Tensor], Tensor], chunks: Normalised) -> float:
     sums = [(float((network(inputs) - targets).square().sum()), targets.numel()) for inputs, targets in chunks]
-    return sum(error for error, _ in sums) / sum(count for _, count in sums)
+    # Every process must come to the same choice of penalty, whatever its rounding.
+    return processes.mean(sum(error for error, _ in sums) / sum(count for _, count in sums))

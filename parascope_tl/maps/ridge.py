@@ -13,6 +13,8 @@ from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from .. import processes
+
 Weights = Float[Tensor, "input output"]
 Batches = Iterable[tuple[Float[Tensor, "row input"], Float[Tensor, "row output"]]]
 
@@ -29,7 +31,7 @@ def fit_ridge(
 ) -> tuple[Weights, float]:
     """The weights that minimise mean |xW - y|² + penalty |W|², and the penalty with the least held-out error.
 
-    `train` must be centred, and is iterated many times.
+    `train` must be centred, and is iterated many times. Among several processes, it is this one's share.
     """
     with tqdm(desc="ridge", unit="pass", delay=1, leave=False) as bar:
         problem = _Problem(train, seed, bar.update)
@@ -59,7 +61,7 @@ class _Problem:
             total, rows = product if total is None else total.add_(product), rows + len(inputs)
         assert total is not None
         self._on_pass()
-        return total / rows
+        return processes.total(total) / int(processes.total(torch.tensor(rows)))
 
     def _covariance_times(self, matrix: Weights) -> Weights:
         return self._mean_product(lambda inputs, targets: inputs @ matrix)

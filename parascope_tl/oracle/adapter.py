@@ -5,14 +5,19 @@ PEFT's own, and the studied model never has an adapter to switch off.
 """
 
 import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from jaxtyping import Float
+from peft import LoraConfig, PeftConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from peft.tuners import lora
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
-from torch import nn
+from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 
 from ..errors import ParascopeError, loading
@@ -22,7 +27,7 @@ from ..lens.provenance import ModelIdentity
 from ..lens.scope import Scope
 from ..lens.twin import Twin
 
-_WEIGHTS, _CONFIG = "adapter_model.safetensors", "adapter_config.json"
+ADAPTER_FILES = _WEIGHTS, _CONFIG = "adapter_model.safetensors", "adapter_config.json"
 
 
 class Adapter:
@@ -31,7 +36,9 @@ class Adapter:
     def __init__(self, base: Scope, config: LoraConfig, seed: int = 0) -> None:
         backend = base.runner.backend
         if not isinstance(backend, Bridge) or backend.is_processed():
-            raise ParascopeError("A LoRA adapter needs a TransformerBridge on unprocessed weights. Use Scope.load.")
+            raise ParascopeError("LoRA training needs a TransformerBridge on unprocessed weights. Use Scope.load.")
+        if backend.is_split():
+            raise ParascopeError("An adapter needs the whole model on one device. Load it without device_map.")
         twin = Twin(base.model)
         for module in twin.model.modules():  # PEFT freezes what it wraps, which must not freeze the user's model
             for name, weight in module.named_parameters(recurse=False):
@@ -40,6 +47,11 @@ class Adapter:
         with torch.random.fork_rng():
             torch.manual_seed(seed)
             self.peft = get_peft_model(twin.model, config).eval()
+        self._simple_layers = list(filter(_is_simple, twin.model.modules()))
+        # In bfloat16, most of a small update would be rounded away.
+        for layer in self._simple_layers if base.dtype == torch.float32 else ():
+            layer.merged_weight = partial(_merged_weight, layer)
+        self.scope.runner.refresh()  # its checks must not meet dropout
 
     @classmethod
     def create(cls, base: Scope, rank: int, alpha: float, dropout: float = 0.0, seed: int = 0) -> Self:
@@ -49,13 +61,14 @@ class Adapter:
 
     @classmethod
     def load(cls, base: Scope, folder: str | Path) -> Self:
+        """On a HookedTransformer, the adapter lives in a second copy of the model."""
         folder = Path(folder)
         try:
             stored = load_file(folder / _WEIGHTS)
         except (SafetensorError, OSError) as error:
             raise ParascopeError(f"{folder / _WEIGHTS} is missing or truncated ({error}). Restore it.") from None
-        with loading("adapter", str(folder)):
-            config = LoraConfig.from_pretrained(folder)
+        config = _read_config(folder)
+        base = _as_bridge(base)
         misfit = f"The adapter in {folder} does not fit {base.identity.name}. Load the model that it was trained on."
         try:
             adapter = cls(base, config)
@@ -69,6 +82,23 @@ class Adapter:
         set_peft_model_state_dict(adapter.peft, stored)
         return adapter
 
+    @staticmethod
+    def base_name(folder: Path) -> str:
+        return _read_config(folder).base_model_name_or_path or ""
+
+    @contextmanager
+    def quick_training(self) -> Iterator[None]:
+        """The same sums in fewer passes over memory, and in bfloat16 if the model is. The weights stay float32."""
+        with ExitStack() as stack:
+            if self.scope.dtype != torch.float16:
+                for layer in self._simple_layers:
+                    layer.forward = partial(_fused_forward, layer)
+                    stack.callback(vars(layer).pop, "forward")
+            yield
+
+    def copy_weights(self, other: "Adapter") -> None:
+        set_peft_model_state_dict(self.peft, other._weights())
+
     def save(self, folder: str | Path) -> None:
         """A standard PEFT adapter."""
         config = copy.copy(self.peft.active_peft_config)
@@ -77,8 +107,50 @@ class Adapter:
         write_bytes(Path(folder) / _WEIGHTS, save(self._weights(), {"format": "pt"}))
         write_json(Path(folder) / _CONFIG, fields)
 
-    def _weights(self) -> dict[str, torch.Tensor]:
+    def _weights(self) -> dict[str, Tensor]:
         return get_peft_model_state_dict(self.peft, save_embedding_layers=False)
+
+
+def _read_config(folder: Path) -> LoraConfig:
+    if not (folder / _CONFIG).is_file():
+        raise ParascopeError(f"{folder} has no {_CONFIG}, so it is not a PEFT adapter. Check the path.")
+    with loading("adapter", str(folder)):
+        config = PeftConfig.from_pretrained(folder)
+    if not isinstance(config, LoraConfig):
+        raise ParascopeError(f"The adapter in {folder} is a {config.peft_type} one. Only LoRA is supported.")
+    return config
+
+
+def _as_bridge(scope: Scope) -> Scope:
+    backend = scope.runner.backend
+    if backend.is_processed():
+        raise ParascopeError(
+            "An adapter needs unprocessed weights. Use Scope.load, or HookedTransformer.from_pretrained_no_processing."
+        )
+    if isinstance(backend, Bridge):
+        return scope
+    options = {"device": scope.runner.device, "dtype": scope.dtype, "boundary": scope.boundary}
+    second = Scope.load(scope.tokenizer.name_or_path, **options)  # type: ignore[arg-type]
+    second.identity.require(scope.identity, "The adapter's copy of the model")
+    return second
+
+
+def _is_simple(layer: Any) -> bool:
+    is_plain = type(layer) is lora.Linear and type(layer.base_layer) is nn.Linear and not layer.lora_variant
+    return is_plain and not any(layer.lora_bias.values())
+
+
+def _fused_forward(layer: Any, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "... d_out"]:
+    name = layer.active_adapters[0]
+    down, up = (own[name].weight.to(x.dtype) for own in (layer.lora_A, layer.lora_B))
+    flat = x.flatten(end_dim=-2)
+    low = nn.functional.linear(layer.lora_dropout[name](flat), down) * layer.scaling[name]
+    summed = torch.addmm(layer.base_layer(flat), low, up.T)
+    return summed.unflatten(0, x.shape[:-1])
+
+
+def _merged_weight(layer: Any) -> Tensor:
+    return layer.weight + layer.get_delta_weight(layer.active_adapters[0])
 
 
 class _HookedPlain(nn.Module):

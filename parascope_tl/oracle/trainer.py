@@ -1,23 +1,25 @@
 """The one LoRA trainer: teach an adapter to give answers to prompts that carry injected vectors."""
 
+import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import einops
 import torch
-from accelerate import Accelerator
 from jaxtyping import Float
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from .. import processes
 from ..errors import ParascopeError, require_positive
 from ..files.cache import digest
 from ..files.folders import require_same_settings
 from ..files.formats import Format
 from ..lens.hooks import Hook
-from ..lens.positions import left_pad
+from ..lens.likelihood import answer_log_probs
 from .adapter import Adapter
 
 FORMAT = Format("checkpoint", 1)
@@ -49,6 +51,8 @@ class Training:
 
     def __post_init__(self) -> None:
         require_positive(epochs=self.epochs, batch_size=self.batch_size)
+        if not self.rate > 0:
+            raise ParascopeError(f"The learning rate must be above 0, not {self.rate}.")
 
 
 Injections = Callable[[list[int]], Sequence[Hook]]
@@ -63,49 +67,71 @@ def train(
     also: nn.Module | None = None,
     checkpoint: Path | None = None,
     checkpoint_every: int = 50,
+    *,
+    batches: Sequence[list[int]] | None = None,
+    sources: Sequence[int] | None = None,
+    before: Callable[[list[int]], None] = lambda batch: None,
 ) -> list[float]:
     """Train the adapter, and `also` if the injected values come from it. Gives each step's loss.
 
-    A run resumes from `checkpoint` to exactly the weights that it would have reached.
+    A run resumes from `checkpoint` to exactly the weights that it would have reached. Examples with the same
+    number in `sources` get the same injection, and share its computation. `before` sees each batch first.
+    Several processes each take a share of every batch.
     """
     if not examples or not all(example.prompt and example.answer for example in examples):
         raise ParascopeError("Training needs at least one example, and each needs a prompt and an answer.")
+    if (longest := max(map(len, examples))) > (context := adapter.scope.model.cfg.n_ctx):
+        raise ParascopeError(f"An example has {longest} tokens, but the model's context holds {context}. Shorten it.")
     trained = nn.ModuleDict({"adapter": adapter.peft, **({"also": also} if also else {})})
     parameters = {name: weight for name, weight in trained.named_parameters() if weight.requires_grad}
     optimiser = torch.optim.AdamW(parameters.values(), training.rate, fused=True)
-    accelerator, batches = Accelerator(device_placement=False), _batches(examples, training)
+    batches = batches or _batches(examples, training)
     job = asdict(training) | {"examples": digest([vars(own) for own in examples]), "model": str(adapter.scope.identity)}
     losses = _restore(checkpoint, job, parameters, optimiser) if checkpoint and checkpoint.exists() else []
     steps = tqdm(range(len(losses), len(batches)), desc="training", unit="step", smoothing=0)
-    with _training_mode(trained):
+    with _training_mode(trained), adapter.quick_training():
         for step in steps:
-            torch.manual_seed(random.Random(f"{training.seed} {step}").getrandbits(63))  # for dropout
+            before(batch := batches[step])
+            torch.manual_seed(random.Random(f"{training.seed} {step}").getrandbits(63) + processes.rank())  # dropout
             optimiser.param_groups[0]["lr"] = training.rate * _rate_factor(step, len(batches), training.warm_up)
-            loss = answer_loss(adapter, [examples[index] for index in batches[step]], injections(batches[step]))
-            if not loss.isfinite():
-                raise ParascopeError(f"The loss is {loss.item()} at step {step}. Lower the learning rate.")
-            accelerator.backward(loss)
-            accelerator.clip_grad_norm_(parameters.values(), training.clip)
+            loss = torch.zeros(())
+            if own := list(processes.share(batch)):
+                alike = [sources[index] for index in own] if sources else None
+                loss = answer_loss(adapter, [examples[index] for index in own], injections(own), alike)
+                loss = loss * (_labels(examples, own) / _labels(examples, batch))
+                loss.backward()
+            losses.append(_pool_gradients(list(parameters.values()), loss.detach()))
+            if not math.isfinite(losses[-1]):
+                raise ParascopeError(f"The loss is {losses[-1]} at step {step}. Lower the learning rate.")
+            nn.utils.clip_grad_norm_(parameters.values(), training.clip, foreach=True)
             optimiser.step()
             optimiser.zero_grad()
-            losses.append(loss.item())
             steps.set_postfix(loss=sum(losses[-20:]) / len(losses[-20:]), refresh=False)
-            if checkpoint and len(losses) % checkpoint_every == 0:
+            if checkpoint and len(losses) % checkpoint_every == 0 and processes.rank() == 0:
                 _save(checkpoint, job, parameters, optimiser, losses)
     return losses
 
 
-def answer_loss(adapter: Adapter, batch: Sequence[Example], hooks: Sequence[Hook]) -> Float[Tensor, ""]:
+def answer_loss(
+    adapter: Adapter, batch: Sequence[Example], hooks: Sequence[Hook], alike: Sequence[int] | None = None
+) -> Float[Tensor, ""]:
     """Mean cross-entropy of the answers' tokens. Logits are computed for those alone."""
-    runner = adapter.scope.runner
-    tokens, mask = (part.to(runner.device) for part in left_pad([own.prompt + own.answer[:-1] for own in batch]))
-    answers = torch.tensor([len(own.answer) for own in batch])
-    labelled = (torch.arange(tokens.shape[1]) >= (tokens.shape[1] - answers).unsqueeze(1)).to(runner.device)
-    unembedding = runner.backend.root.get_output_embeddings()
-    with adapter.scope.hooks(*hooks), unembedding.register_forward_pre_hook(lambda _, args: args[0][labelled]):
-        logits = runner.backend.forward(tokens, mask, None, 0)
-    labels = torch.tensor([token for own in batch for token in own.answer], device=logits.device)
-    return nn.functional.cross_entropy(logits.float(), labels)
+    prompts, answers = [own.prompt for own in batch], [own.answer for own in batch]
+    return -answer_log_probs(adapter.scope.runner, prompts, answers, hooks, alike, gradients=True).mean()
+
+
+def _labels(examples: Sequence[Example], batch: Sequence[int]) -> int:
+    return sum(len(examples[index].answer) for index in batch)
+
+
+def _pool_gradients(parameters: Sequence[nn.Parameter], loss: Float[Tensor, ""]) -> float:
+    """Sum the processes' gradients, and give the whole batch's loss."""
+    if processes.count() > 1:
+        own = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in parameters]
+        packed, shapes = einops.pack(own, "*")
+        for weight, gradient in zip(parameters, einops.unpack(processes.total(packed), shapes, "*"), strict=True):
+            weight.grad = gradient
+    return processes.total(loss).item()
 
 
 @contextmanager
@@ -118,15 +144,22 @@ def _training_mode(model: nn.Module) -> Iterator[None]:
             model.eval()
 
 
+def batches_by_length(
+    examples: Sequence[Example], groups: Sequence[Sequence[int]], size: int, rng: random.Random
+) -> list[list[int]]:
+    """One pass over these groups of examples, in which a group's examples follow one another."""
+    order, batches = rng.sample(groups, len(groups)), []
+    for start in range(0, len(order), size * _POOL):
+        pool = sorted(order[start : start + size * _POOL], key=lambda group: len(examples[group[0]]))
+        indices = [index for group in pool for index in group]
+        batches += [indices[first : first + size] for first in range(0, len(indices), size)]
+    return rng.sample(batches, len(batches))
+
+
 def _batches(examples: Sequence[Example], training: Training) -> list[list[int]]:
-    rng, size, batches = random.Random(training.seed), training.batch_size, []
-    for _ in range(training.epochs):
-        order, epoch = rng.sample(range(len(examples)), len(examples)), []
-        for start in range(0, len(order), size * _POOL):
-            pool = sorted(order[start : start + size * _POOL], key=lambda index: len(examples[index]))
-            epoch += [pool[first : first + size] for first in range(0, len(pool), size)]
-        batches += rng.sample(epoch, len(epoch))
-    return batches
+    rng, alone = random.Random(training.seed), [[index] for index in range(len(examples))]
+    passes = (batches_by_length(examples, alone, training.batch_size, rng) for _ in range(training.epochs))
+    return [batch for own in passes for batch in own]
 
 
 def _rate_factor(step: int, steps: int, warm_up: float) -> float:

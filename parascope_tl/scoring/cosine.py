@@ -1,7 +1,8 @@
 """Sentence embeddings, and the cosine between texts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import einops
 import pandas as pd
@@ -13,9 +14,8 @@ from tqdm.auto import tqdm
 
 from ..defaults import EMBEDDER
 from ..errors import ParascopeError, loading
-from ..lens.capture import bar_options
-from ..lens.cpu_linear import fast_linears
-from ..lens.hardware import length_groups, pick_device
+from ..lens.hardware import bar_options, length_groups, pick_device
+from ..lens.kernels import fast_kernels
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Embedder:
         read = [min(length, limit) for length in lengths]
         vectors: dict[int, Tensor] = {}
         with (
-            fast_linears(self.model, repack=len(unique) > 32),
+            fast_kernels(self.model, repack=len(unique) > 32),
             tqdm(total=sum(read), desc="embedding", unit="token", **bar_options(progress)) as bar,
         ):
             for group in length_groups(read, self.device):
@@ -67,6 +67,23 @@ class Embedder:
             }
         )
 
+    def cosines(self, references: Mapping[str, Sequence[str]], candidates: Sequence[str]) -> pd.DataFrame:
+        """A column of cosines for each named list of references, and `truncated` if any of a row's texts was."""
+        scores = self.cosine([text for own in references.values() for text in own], list(candidates) * len(references))
+        cosines, truncated = (
+            einops.rearrange(scores[name].to_numpy(), "(column row) -> row column", column=len(references))
+            for name in ("cosine", "truncated")
+        )
+        return pd.DataFrame(cosines, columns=list(references)).assign(truncated=truncated.any(axis=1))
+
     def _encode(self, texts: list[str]) -> Float[Tensor, "text width"]:
         options = {"normalize_embeddings": True, "convert_to_tensor": True, "show_progress_bar": False}
         return self.model.encode(texts, prompt="", batch_size=len(texts), **options).cpu()
+
+
+def require_independent(embedder: str, encoder: str) -> None:
+    if Path(embedder).name == Path(encoder).name:
+        raise ParascopeError(
+            f"{embedder} is both the autoencoder's encoder and the scoring embedder, which would flatter the probe. "
+            "Change --encoder or --embedder."
+        )

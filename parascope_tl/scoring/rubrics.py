@@ -1,4 +1,4 @@
-"""What a judge is asked. The scales are those of the ParaScope paper's appendix E."""
+"""What a judge is asked. The scales are those of the ParaScope paper's appendices E and F."""
 
 from dataclasses import dataclass
 
@@ -63,4 +63,35 @@ PARAGRAPH_RUBRIC: Rubric = (
     ),
     Dimension("tone", "Do register and mood agree?", ("no", "yes")),
     Dimension("identical", "Are they the same text, trifles aside?", ("no", "yes")),
+)
+
+_SHARED = {dimension.name: dimension for dimension in PARAGRAPH_RUBRIC}
+
+OUTLINE_RUBRIC: Rubric = (
+    _SHARED["complexity"],
+    _SHARED["coherence"],
+    Dimension(
+        "hierarchy",
+        "Does the candidate nest its points as the reference does?",
+        ("it has no levels", "it has levels, used unevenly", "mostly", "all but exactly"),
+    ),
+    Dimension(
+        "coverage",
+        "How many of the reference's main points does the candidate have?",
+        ("few or none", "about half", "most", "all, in any words"),
+    ),
+    Dimension(
+        "ordering",
+        "Do the points come in the same order?",
+        ("no", "with many swaps", "with a swap or two", "yes"),
+    ),
+    _SHARED["subject"],
+    _SHARED["entities"],
+    _SHARED["details"],
+    Dimension(
+        "conciseness",
+        "Are the candidate's headings short?",
+        ("they are whole sentences", "some are", "nearly all are"),
+    ),
+    _SHARED["identical"],
 )

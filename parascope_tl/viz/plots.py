@@ -58,7 +58,34 @@ def curves(table: pd.DataFrame, x: str, line: str, panel: str, x_label: str, y_l
     return figure
 
 
-def violins(table: pd.DataFrame, by: str, scores: Sequence[str], summaries: Sequence[pd.DataFrame]) -> Plot:
+def dots(
+    table: pd.DataFrame, row: str, series: str, panel: str, x_label: str, mark: tuple[float, str] | None = None
+) -> Plot:
+    """`mean` with its `low` to `high` bar, for each `series` within each `row`. `mark` is a level and its name."""
+    names = list(table[series].unique())
+    most = table.groupby(panel)[row].nunique().max()
+    figure, grid = panels(table[panel].nunique(), height=1.9 + most * (0.2 + 0.13 * len(names)), sharex=True)
+    for axes, (title, part) in zip(grid, table.groupby(panel, sort=False), strict=True):
+        rows = list(part[row].unique())
+        for number, name in enumerate(names):
+            own = part[part[series] == name]
+            places = [rows.index(value) + 0.8 * ((number + 0.5) / len(names) - 0.5) for value in own[row]]
+            errors = np.abs(own[["low", "high"]].T.to_numpy(float) - own["mean"].to_numpy(float))
+            style = {"color": COLOURS[number % len(COLOURS)], "marker": "osD"[number // len(COLOURS) % 3]}
+            axes.errorbar(own["mean"], places, xerr=errors, linestyle="", markersize=4, label=str(name), **style)
+        if mark:
+            axes.axvline(mark[0], color="grey", linestyle="--", linewidth=1, label=mark[1])
+        for between in range(1, len(rows)):
+            axes.axhline(between - 0.5, color="lightgrey", linewidth=0.5)
+        axes.set_yticks(range(len(rows)), map(str, rows))
+        axes.set(title=str(title), xlabel=x_label, ylim=(len(rows) - 0.5, -0.5))
+    figure.legend(*grid[0].get_legend_handles_labels(), fontsize=8, frameon=False, loc="outside lower center", ncols=4)
+    return figure
+
+
+def violins(
+    table: pd.DataFrame, by: str, scores: Sequence[str], summaries: Sequence[pd.DataFrame], truth: str = "paragraph"
+) -> Plot:
     """The spread of each score for each value of `by`, with the mean and interval from its summary."""
     names = list(table[by].unique())
     figure, grid = panels(len(scores), height=0.8 + 0.38 * len(names), sharey=True)
@@ -68,7 +95,7 @@ def violins(table: pd.DataFrame, by: str, scores: Sequence[str], summaries: Sequ
         means = summary.set_index(by).loc[names]
         errors = np.abs(means[["low", "high"]].T.to_numpy() - means["mean"].to_numpy())
         axes.errorbar(means["mean"], range(len(names)), xerr=errors, fmt="k.", capsize=3)
-        axes.set_xlabel(f"{score} with the true paragraph (dot: mean, 95% interval)")
+        axes.set_xlabel(f"{score} with the true {truth} (dot: mean, 95% interval)")
         axes.set_yticks(range(len(names)), names)
         axes.grid(axis="x", alpha=0.3)
     grid[0].invert_yaxis()

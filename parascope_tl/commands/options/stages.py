@@ -1,130 +1,13 @@
-"""Every option, declared once. These dataclasses give the command line, the scripts and config.json."""
+"""Options of the stages that lead from prompts to the results table."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Literal
 
 import tyro
 
-from .. import defaults
-
-
-@dataclass(frozen=True, kw_only=True)
-class Command:
-    module: ClassVar[str]
-    """The module in this package whose `run` carries the command out."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Computing(Command):
-    device: str | None = None
-    """cpu, cuda, cuda:1 or mps. By default the fastest present."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Seeded(Computing):
-    seed: int = 0
-    """Seeds every random draw."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Loading(Computing):
-    dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    """By default bfloat16 where the hardware has it, and float32 elsewhere."""
-    trust_remote_code: bool = False
-    """Run code that comes with a model."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Studying(Loading, Seeded):
-    model: str = defaults.MODEL
-    """The model to study: a Hugging Face name or a folder."""
-    chat: bool = True
-    """Send prompts through the chat template. Switch it off for a base model."""
-    temperature: float = 0.3
-    """Of all sampling."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Embedding(Computing):
-    embedder: str = defaults.EMBEDDER
-    """The sentence-transformers model that scores by cosine."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Experiment(Studying, Embedding):
-    out: Path | None = None
-    """The output folder. By default one under runs/ that is named after the settings."""
-    quick: bool = False
-    """Default to the 135M model and a small job. Flags that you give still hold."""
-
-    quick_defaults: ClassVar[dict[str, Any]]
-    may_change: ClassVar[tuple[str, ...]] = ()
-    """Options that a second run into the same folder may set differently."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Demo(Experiment):
-    """Let a model write, and show each paragraph beside what was decoded before it was written."""
-
-    document_tokens: int = 160
-    """The longest document."""
-    samples: int = 3
-    """Decodings of each paragraph and of each hybrid."""
-    max_tokens: int = 24
-    """The longest decoding."""
-    scrub_depths: int = 8
-    """About how many depths the layer scrub visits."""
-
-    module = "demo"
-    quick_defaults: ClassVar = {
-        "model": defaults.SMALL_MODEL,
-        "document_tokens": 128,
-        "samples": 2,
-        "max_tokens": 16,
-        "scrub_depths": 5,
-    }
-
-
-@dataclass(frozen=True, kw_only=True)
-class LayerScrub(Experiment):
-    """Find the depth at which a boundary's residual stream sets the next paragraph's topic."""
-
-    pair: Annotated[tuple[tuple[str, str], ...], tyro.conf.UseAppendAction, tyro.conf.arg(metavar="A B")] = ()
-    """Two topics; repeat the flag for more pairs. By default the paper's pair."""
-    pairs: Path | None = None
-    """A table with the columns topic_a and topic_b."""
-    samples: int = 12
-    """Decodings of each hybrid. The paper has 100."""
-    max_tokens: int = 32
-    """The longest decoding. The paper has 128."""
-    reference_tokens: int = 64
-    """The longest true paragraph."""
-    mode: Literal["states", "sublayers"] = "states"
-    """Mix residual states, or attention and MLP outputs."""
-    slots: int = 1
-    """How many blank positions get the donor."""
-    step: int = 1
-    """Visit every n-th depth."""
-
-    module = "layer_scrub"
-    quick_defaults: ClassVar = {
-        "model": defaults.SMALL_MODEL,
-        "samples": 4,
-        "max_tokens": 16,
-        "reference_tokens": 32,
-        "step": 2,
-    }
-
-
-@dataclass(frozen=True, kw_only=True)
-class Chatting(Loading):
-    server: str | None = None
-    """The URL of an OpenAI-compatible server for the writer or judge. Without it, they run here."""
-    key_variable: str | None = None
-    """The name of the environment variable that holds the server's key."""
-    concurrency: int = 8
-    """The most requests to the server at one time."""
+from ... import defaults
+from .base import Chatting, Command, Embedding, Loading, Seeded, Studying
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,9 +36,9 @@ class CorpusSettings(PromptSettings, Studying):
     """Hook points or patterns to store. By default attention and MLP outputs of the last 3/7 of the layers."""
     keep_stream: bool = False
     """Also store the whole residual stream."""
-    test: float = 0.08
+    test: float = defaults.TEST_SHARE
     """The share of documents held out for the results."""
-    validation: float = 0.04
+    validation: float = defaults.VALIDATION_SHARE
     """The share of documents on which the ridge penalty is chosen."""
     shard_size: int = 256
     """Documents in a shard, which is the most that a stopped run loses."""
@@ -179,6 +62,18 @@ class AutoencoderSettings(Loading, Seeded):
 class ProbeSettings(Seeded):
     solver: Literal["ridge", "adam", "mlp"] = "ridge"
     """Ridge with a validated penalty, or the paper's Adam recipe for a linear map or an MLP."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParagraphOracleSettings(Seeded):
+    oracle_depths: tuple[int, ...] = (50, 70, 85, 97)
+    """The layers that Oracle ParaScope reads, in percent of the depth."""
+    oracle_tokens: int = 32
+    """How much of a paragraph it learns to write."""
+    oracle_epochs: int = 1
+    """Passes over its training paragraphs."""
+    oracle_paragraphs: int = 100_000
+    """The most paragraphs that it trains on."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -267,6 +162,8 @@ class Decode(DecodeSettings, Loading, Seeded, FromCorpus):
     """The built-in autoencoder's folder, or `sonar`."""
     out: Path
     """The JSON Lines file to write."""
+    oracle: Path | None = None
+    """The folder of an Oracle ParaScope, which then joins the methods."""
     model: str | None = None
     """Where the corpus's model is, if it has moved."""
 
@@ -298,36 +195,28 @@ class MakeReport(Command):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ParagraphDecoding(Experiment, CorpusSettings, AutoencoderSettings, ProbeSettings, DecodeSettings, ScoreSettings):
-    """Run every stage from prompts to the paper's results table. Run it again to resume."""
+class TrainParagraphOracle(ParagraphOracleSettings, Loading, FromCorpus):
+    """Train Oracle ParaScope on a corpus. Run it again to resume."""
 
+    out: Path
+    """The oracle's folder."""
+    probe: Path | None = None
+    """A probe whose reading the oracle also gets, which helps it a great deal."""
     autoencoder: str | None = None
-    """A trained autoencoder's folder, or `sonar` (non-commercial weights). By default one is trained."""
+    """The autoencoder that the probe was fitted for: a folder, or `sonar`."""
+    model: str | None = None
+    """Where the corpus's model is, if it has moved."""
 
-    module = "paragraph_decoding"
-    may_change = ("bleurt", "bleurt_model", "judge", "server", "key_variable", "concurrency", "device")
-    quick_defaults: ClassVar = {
-        "model": defaults.SMALL_MODEL,
-        "documents": 14,
-        "document_tokens": 96,
-        "test": 0.3,
-        "validation": 0.2,
-        "test_documents": 3,
-        "autoencoder_tokens": 12,
-        "max_tokens": 12,
-        "cheats": (5,),
-    }
+    module = "paragraph_oracle"
 
 
-COMMANDS: dict[str, type[Command]] = {
-    "demo": Demo,
-    "layer-scrub": LayerScrub,
-    "paragraph-decoding": ParagraphDecoding,
-    "prompts": Prompts,
-    "corpus": MakeCorpus,
-    "autoencoder": TrainAutoencoder,
-    "probe": FitProbe,
-    "decode": Decode,
-    "score": Score,
-    "report": MakeReport,
-}
+@dataclass(frozen=True, kw_only=True)
+class TrainAll(CorpusSettings, AutoencoderSettings, ProbeSettings, ParagraphOracleSettings):
+    """From a model's name to a corpus, an autoencoder, probes and both oracles. Run it again to resume."""
+
+    out: Path
+    """The folder, which other commands take as --trained."""
+    question_texts: int = 400
+    """Built-in texts for each task of the oracle that answers questions."""
+
+    module = "train_all"

@@ -1,0 +1,122 @@
+"""Generation and capture as a careful user of TransformerLens or of transformers would write them."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import transformer_lens
+from harness import Bench
+from torch import Tensor, nn
+from transformers import StoppingCriteria
+
+import parascope_tl as pt
+from parascope_tl.lens.positions import left_pad
+
+TEMPERATURE = 0.3
+
+
+class ParagraphEnd(StoppingCriteria):
+    """Lets transformers finish once every row has."""
+
+    def __init__(self, scope: pt.Scope, start: int) -> None:
+        self.scope, self.start = scope, start
+
+    def __call__(self, ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
+        texts = self.scope.tokenizer.batch_decode(ids[:, self.start :])
+        return torch.tensor([self.scope.boundary.is_complete(text) for text in texts], device=ids.device)
+
+
+def transplant(value: Tensor, state: Tensor) -> Tensor:
+    if state.shape[1] > 1:  # the prefill
+        state[:, -1] = value[:, 0].to(state)
+    return state
+
+
+def lens_generate(model: Any, prompts: Tensor, acts: pt.Activations, tokens: int, whole: bool) -> None:
+    hooks = [(site, lambda state, hook, site=site: transplant(acts[site], state)) for site in acts.sites]
+    with model.hooks(fwd_hooks=hooks):
+        model.generate(prompts, max_new_tokens=tokens, temperature=TEMPERATURE, stop_at_eos=whole, verbose=False)
+
+
+def transformers_generate(
+    bench: Bench, prompts: Sequence[Sequence[int]], tokens: int, stop: str | None, acts: pt.Activations | None = None
+) -> Tensor:
+    """`stop` is 'paragraph', 'eos' or None."""
+    plain, (ids, mask) = bench.plain, (own.to(bench.device) for own in left_pad(prompts))
+    with ExitStack() as stack:
+        for module, site in zip(
+            [plain.model.embed_tokens, *plain.model.layers], acts.sites if acts else (), strict=False
+        ):
+            hook = lambda _, __, state, site=site: transplant(acts[site], state)  # type: ignore[index] # noqa: E731
+            stack.enter_context(module.register_forward_hook(hook))
+        return plain.generate(
+            ids,
+            attention_mask=mask.long(),
+            do_sample=True,
+            temperature=TEMPERATURE,
+            top_k=0,
+            max_new_tokens=tokens,
+            eos_token_id=bench.scope.tokenizer.eos_token_id if stop else None,
+            pad_token_id=0,
+            stopping_criteria=[ParagraphEnd(bench.scope, ids.shape[1])] if stop == "paragraph" else [],
+        )[:, ids.shape[1] :]
+
+
+def by_length(texts: Sequence[Sequence[int]], size: int) -> list[list[Sequence[int]]]:
+    ordered = sorted(texts, key=len)
+    return [ordered[start : start + size] for start in range(0, len(ordered), size)]
+
+
+@torch.no_grad()
+def transformers_capture(bench: Bench, texts: Sequence[Sequence[int]], layers: int, size: int) -> list[Tensor]:
+    """The last token's attention and MLP outputs in the last layers, with no unembedding."""
+    kept: list[Tensor] = []
+
+    def keep(module: nn.Module, args: Any, output: Any) -> None:
+        kept.append((output[0] if isinstance(output, tuple) else output)[:, -1].to("cpu", copy=True))
+
+    with ExitStack() as stack:
+        for block in bench.plain.model.layers[-layers:]:
+            stack.enter_context(block.self_attn.register_forward_hook(keep))
+            stack.enter_context(block.mlp.register_forward_hook(keep))
+        for batch in by_length(texts, size):
+            ids, mask = (own.to(bench.device) for own in left_pad(batch))
+            bench.plain.model(ids, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0), use_cache=False)
+    return kept
+
+
+@torch.no_grad()
+def lens_capture(bench: Bench, texts: Sequence[Sequence[int]], sites: Sequence[str], size: int) -> list[Tensor]:
+    kept = []
+    for batch in by_length(texts, size):
+        ids, mask = (own.to(bench.device) for own in left_pad(batch))
+        _, cache = bench.scope.model.run_with_cache(ids, attention_mask=mask.long(), names_filter=list(sites))
+        kept += [cache[site][:, -1].to("cpu", copy=True) for site in sites]
+    return kept
+
+
+def hooked_transformer(bench: Bench) -> Any:
+    """One of the model's shape with random weights, where TransformerLens still has the class."""
+    if "HookedTransformer" not in vars(transformer_lens):
+        return None
+    own = bench.plain.config
+    config = transformer_lens.HookedTransformerConfig(
+        n_layers=own.num_hidden_layers,
+        d_model=own.hidden_size,
+        d_head=own.head_dim,
+        n_heads=own.num_attention_heads,
+        n_key_value_heads=own.num_key_value_heads,
+        d_mlp=own.intermediate_size,
+        d_vocab=own.vocab_size,
+        n_ctx=2048,
+        act_fn="silu",
+        gated_mlp=True,
+        normalization_type="RMS",
+        final_rms=True,
+        positional_embedding_type="rotary",
+        dtype=bench.dtype,
+        device=str(bench.device),
+    )
+    with bench.device:
+        return transformer_lens.HookedTransformer(config).eval()

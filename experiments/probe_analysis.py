@@ -1,0 +1,7 @@
+"""Which layers does the probe weigh, and do the methods and scores agree? Run with --help for the options."""
+
+from parascope_tl.cli import run
+from parascope_tl.commands.options import ProbeAnalysis
+
+if __name__ == "__main__":
+    run(ProbeAnalysis)

@@ -1,0 +1,42 @@
+"""Which layers a linear probe weighs."""
+
+import einops
+import numpy as np
+import pandas as pd
+
+from ..errors import ParascopeError
+from ..lens.hook_points import layer_of
+from ..maps.probe import Probe
+from ..scoring.statistics import mean_interval
+from ..viz import plots
+
+_KINDS = {"hook_attn_out": "attention", "hook_mlp_out": "MLP", "hook_resid_post": "residual stream"}
+
+
+def weight_norms(probe: Probe) -> pd.DataFrame:
+    """The Frobenius norm of each site's block of weights, which act on z-scores.
+
+    The interval resamples the embedding's dimensions. The sites must be equally wide.
+    """
+    inputs, outputs, hidden = probe.shape
+    if hidden or not probe.sites or inputs % len(probe.sites):
+        raise ParascopeError("Norms by layer need a linear probe on sites of one width. Fit one with the defaults.")
+    weight = probe.network[0].weight.detach().cpu().double()
+    squares = einops.reduce(weight.square(), "(site width) output -> site output", "sum", site=len(probe.sites))
+    rows = []
+    for site, own in zip(probe.sites, squares, strict=True):
+        kind = site.split(".", 2)[-1]
+        norm = dict(zip(("mean", "low", "high"), np.sqrt(outputs * np.array(mean_interval(own.numpy()))), strict=True))
+        rows.append({"site": site, "layer": layer_of(site), "kind": _KINDS.get(kind, kind)} | norm)
+    return pd.DataFrame(rows)
+
+
+def plot_norms(norms: pd.DataFrame) -> plots.Plot:
+    table = norms.assign(panel="The probe's weights on each layer's output")
+    figure = plots.curves(table, "layer", "kind", "panel", "layer", "Frobenius norm")
+    even = float(np.sqrt(np.mean(norms["mean"] ** 2)))
+    figure.axes[0].axhline(even, color="grey", linestyle="--", linewidth=1)
+    figure.axes[0].annotate(
+        "if all were weighed alike", (norms.layer.min(), even), fontsize=8, color="grey", va="bottom"
+    )
+    return figure

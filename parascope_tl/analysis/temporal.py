@@ -1,0 +1,129 @@
+"""Decoding at each token around a boundary, to find when the next paragraph's topic appears."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..decoders.base import BLANK, Decoder
+from ..decoders.continuation import Continuation
+from ..errors import ParascopeError, require_positive
+from ..lens.activations import Activations, Row
+from ..lens.documents import Document
+from ..lens.samples import Sampling
+from ..lens.scope import Scope
+from ..scoring.cosine import Embedder
+from ..scoring.statistics import summarise
+from ..viz import plots
+from ..viz.views import View
+from .topic_pairs import TopicPair, as_pairs, builtin_pairs, write_in_turn
+
+REFERENCES = {"first": "first paragraph", "second": "second paragraph", "unrelated": "another pair's second paragraph"}
+
+
+@dataclass(frozen=True, repr=False)
+class Temporal:
+    pairs: list[TopicPair]
+    documents: list[Document]
+    samples: pd.DataFrame
+    """Each decoded text, with its `offset` from the boundary and its cosine with each reference."""
+
+    @property
+    def curve(self) -> pd.DataFrame:
+        """Intervals resample pairs, or samples if there is only one."""
+        return self._summary(self.samples, "offset")
+
+    @property
+    def phases(self) -> pd.DataFrame:
+        names = np.sign(self.samples.offset).map({-1: "before", 0: "at the boundary", 1: "after"})
+        return self._summary(self.samples.assign(phase=names), "phase")
+
+    def plot(self) -> plots.Plot:
+        pair = self.pairs[0]
+        panels = [self.curve.assign(panel=f"All {len(self.pairs)} pairs")] if len(self.pairs) > 1 else []
+        example = self._summary(self.samples[self.samples.pair == 0], "offset")
+        panels.append(example.assign(panel=f"{pair.topic_a}, then {pair.topic_b}"))
+        labels = "tokens after the boundary (0 is the last before the second paragraph)", "cosine of the decoded text"
+        return plots.curves(pd.concat(panels), "offset", "reference", "panel", *labels)
+
+    def show(self, pair: int = 0) -> View:
+        """The document's tokens: blue where the decoding is nearer the second paragraph, red where the first."""
+        own, document = self.samples[self.samples.pair == pair], self.documents[pair]
+        lean = (own.second - own["first"]).groupby(own.position).mean()
+        return document.show(lean.reindex(range(len(document.tokens)), fill_value=0.0).tolist())
+
+    def _summary(self, samples: pd.DataFrame, by: str) -> pd.DataFrame:
+        scores = samples.melt(["pair", by], [name for name in REFERENCES if name in samples], "reference", "cosine")
+        table = summarise(scores, "cosine", ["reference", by], "pair" if samples.pair.nunique() > 1 else None)
+        return table.assign(reference=table.reference.map(REFERENCES))
+
+    def __repr__(self) -> str:
+        return self.phases.to_string(index=False, float_format="{:.3f}".format)
+
+
+def temporal_scan(
+    scope: Scope,
+    pairs: Sequence[TopicPair | tuple[str, str]] | None = None,
+    *,
+    decoder: Decoder | None = None,
+    embedder: Embedder | None = None,
+    reach: int = 10,
+    step: int = 1,
+    replace_token: bool = False,
+    reference_tokens: int = 48,
+    chat: bool = True,
+    **settings: Any,
+) -> Temporal:
+    """Each pair is a document with a paragraph on A, then one on B. `settings` go to the decoder.
+
+    With `replace_token`, a blank line stands in for each token as it is read.
+    """
+    settings = {"samples": 64, "max_tokens": 32} | settings
+    Sampling.of(**settings)  # refuse a bad setting before any work
+    require_positive(reach=reach, step=step)
+    topics, decoder = builtin_pairs() if pairs is None else as_pairs(pairs), decoder or Continuation(scope)
+    if not decoder.sites:
+        raise ParascopeError(f"{decoder.name} reads no activations, so it is the same at every token.")
+    embedder = embedder or Embedder(device=scope.runner.device)
+    documents, seconds = write_in_turn(scope, topics, reference_tokens, chat)
+    offsets = [offset for offset in range(-reach, reach + 1) if offset % step == 0]
+    places = pd.DataFrame(
+        (pair, offset, position)
+        for pair, (document, second) in enumerate(zip(documents, seconds, strict=True))
+        for offset in offsets
+        if 0 <= (position := document.paragraphs[second].boundary + offset) < len(document.tokens)
+    ).set_axis(["pair", "offset", "position"], axis="columns")
+    acts = _read(scope, documents, seconds, places, decoder.sites, replace_token)
+    samples = places.assign(text=decoder.decode(acts, **settings)).explode("text")
+    samples = samples.assign(sample=samples.groupby(level=0).cumcount()).reset_index(drop=True)
+
+    firsts, nexts = (
+        [own.paragraphs[n + back].text for own, n in zip(documents, seconds, strict=True)] for back in (-1, 0)
+    )
+    texts = {"first": firsts, "second": nexts} | ({"unrelated": nexts[1:] + nexts[:1]} if len(topics) > 1 else {})
+    references = {name: [own[pair] for pair in samples.pair] for name, own in texts.items()}
+    return Temporal(topics, documents, samples.join(embedder.cosines(references, list(samples.text))))
+
+
+def _read(
+    scope: Scope,
+    documents: Sequence[Document],
+    seconds: Sequence[int],
+    places: pd.DataFrame,
+    sites: Sequence[str],
+    replace_token: bool,
+) -> Activations:
+    """The inputs are starts of one another, so each document is run once."""
+    inputs, rows = [], []
+    for pair, offset, position in places.itertuples(index=False):
+        document, second = documents[pair], seconds[pair]
+        tokens = document.tokens[: position + 1]
+        if replace_token and offset:
+            # The document's own blank line, unless the tokenizer merged that into the full stop.
+            blank = document.tokens[document.paragraphs[second - 1].end : document.paragraphs[second].boundary + 1]
+            tokens = tokens[:-1] + (blank or scope.codec.encode_part(BLANK))
+        inputs.append(tokens)
+        rows.append(Row(pair, (position,), second))
+    return replace(scope.capture(inputs, sites, at=-1), rows=rows, documents=dict(enumerate(documents)))

@@ -1,0 +1,103 @@
+"""A causal test: does a boundary's residual stream decide the next paragraph, against the real context?"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from ..decoders.base import Decoder, write_paragraphs
+from ..errors import ParascopeError
+from ..lens.activations import Activations
+from ..lens.hook_points import layer_of
+from ..lens.interventions import Patch
+from ..lens.samples import Sampling
+from ..lens.scope import Scope
+from ..scoring.cosine import Embedder
+from ..scoring.statistics import summarise
+from ..viz import plots
+from .topic_pairs import TopicPair, as_pairs, builtin_pairs, write_pairs
+
+DONOR, RANDOM, UNTOUCHED, CEILING = "donor's activations", "random, same norm", "untouched", "donor's own context"
+
+
+@dataclass(frozen=True, repr=False)
+class Transplant:
+    pairs: list[TopicPair]
+    samples: pd.DataFrame
+    """Each paragraph that was written, with its cosine with the `recipient`'s and the `donor`'s true one."""
+
+    @property
+    def effects(self) -> pd.DataFrame:
+        """Each cosine's change from the untouched context's. Intervals resample pairs, or samples if there is one."""
+        scores = self.samples.melt(["pair", "side", "condition", "layers"], ["donor", "recipient"], "reference")
+        keys = ["pair", "side", "reference"]
+        before = scores[scores.condition == UNTOUCHED].groupby(keys).value.mean().rename("before")
+        scores = scores[scores.condition != UNTOUCHED].join(before, on=keys).eval("change = value - before")
+        groups = "pair" if len(self.pairs) > 1 else None
+        return summarise(scores, "change", ["reference", "layers", "condition"], groups)
+
+    def plot(self) -> plots.Plot:
+        table = self.effects
+        table["panel"] = "Cosine with the " + table.reference + "'s paragraph"
+        return plots.dots(table, "layers", "condition", "panel", "change, with its 95% interval", (0, UNTOUCHED))
+
+    def __repr__(self) -> str:
+        return self.effects.to_string(index=False, float_format="{:.3f}".format)
+
+
+def plan_transplant(
+    scope: Scope,
+    pairs: Sequence[TopicPair | tuple[str, str]] | None = None,
+    *,
+    decoder: Decoder | None = None,
+    embedder: Embedder | None = None,
+    ranges: int = 4,
+    reference_tokens: int = 48,
+    chat: bool = True,
+    **settings: Any,
+) -> Transplant:
+    """Each document of a pair gets the other's boundary, range of layers by range, and writes on.
+
+    What is moved is the residual stream or, given a `decoder`, the sites that it reads.
+    """
+    settings = {"samples": 8, "max_tokens": 32} | settings
+    seed, topics = Sampling.of(**settings).seed, builtin_pairs() if pairs is None else as_pairs(pairs)
+    sites = list(decoder.sites) if decoder else scope.sites()
+    layers = sorted({layer for site in sites if (layer := layer_of(site)) is not None})
+    if not 1 <= ranges <= len(layers):
+        raise ParascopeError(f"There are {len(layers)} layers to move, which cannot make {ranges} ranges.")
+    embedder = embedder or Embedder(device=scope.runner.device)
+    documents, places = write_pairs(scope, topics, reference_tokens, chat)
+    truths = [own.paragraphs[place] for own, place in zip(documents, places, strict=True)]
+    acts = scope.capture(documents, sites, at=[[truth.boundary] for truth in truths])
+
+    spans = dict.fromkeys(tuple(part.tolist()) for part in [*np.array_split(layers, ranges), np.array(layers)])
+    conditions = [(UNTOUCHED, ()), *((kind, span) for span in spans for kind in (DONOR, RANDOM))]
+    plan = pd.DataFrame(
+        [(n, *own) for n in range(len(documents)) for own in conditions], columns=["n", "condition", "span"]
+    )
+    contexts = [documents[n].tokens[: truths[n].boundary + 1] for n in plan.n]
+    samples = plan.assign(text=write_paragraphs(scope, contexts, _patches(acts, plan, seed), **settings)).explode(
+        "text"
+    )
+    untouched = samples[samples.condition == UNTOUCHED]
+    samples = pd.concat([samples, untouched.assign(n=untouched.n ^ 1, condition=CEILING)], ignore_index=True)
+
+    references = {"recipient": [truths[n].text for n in samples.n], "donor": [truths[n ^ 1].text for n in samples.n]}
+    names = samples.span.map(lambda span: f"layers {span[0]} to {span[-1]}" if span else "no transplant")
+    table = samples.assign(pair=samples.n // 2, side=samples.n % 2, layers=names).drop(columns=["n", "span"])
+    return Transplant(topics, table.join(embedder.cosines(references, list(table.text))))
+
+
+def _patches(acts: Activations, plan: pd.DataFrame, seed: int) -> list[Patch]:
+    generator, is_random = torch.Generator().manual_seed(seed), torch.tensor(list(plan.condition == RANDOM))
+    patches = []
+    for site in acts.sites:
+        values = acts[site][list(plan.n ^ 1)].float()
+        noise = torch.nn.functional.normalize(torch.randn(values[is_random].shape, generator=generator), dim=-1)
+        values[is_random] = noise * values[is_random].norm(dim=-1, keepdim=True)
+        patches.append(Patch(site, at=[[-1] * (layer_of(site) in span) for span in plan.span], value=values))
+    return patches

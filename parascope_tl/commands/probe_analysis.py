@@ -1,0 +1,58 @@
+"""`parascope-tl probe-analysis` and experiments/probe_analysis.py."""
+
+import pandas as pd
+
+from ..analysis.agreement import between_methods, between_scores
+from ..analysis.probe_weights import plot_norms, weight_norms
+from ..decoders.tae import TAE
+from ..viz import plots
+from ..viz.report import Report, with_intervals
+from .choosing import open_trained
+from .common import experiment, print_table
+from .options import ProbeAnalysis
+from .report import read_scored
+
+
+def run(options: ProbeAnalysis) -> None:
+    with experiment(options) as output:
+        trained, report = open_trained(options, output.folder), Report("What the probe weighs, and what agrees")
+        norms = weight_norms(trained.probe)
+        report.section(
+            "The probe's weights by layer",
+            "Inputs and targets are z-scored, so the norms compare. A large norm says that the fit uses a layer, and "
+            "not that the model does. The bands resample the embedding's dimensions.",
+        )
+        report.figure("norms", plot_norms(norms), "The Frobenius norm of the weights on each layer's output.")
+        by_kind = norms.groupby("kind")["mean"].agg(["mean", "std", "min", "max"]).reset_index()
+        report.table(by_kind)
+        print_table(by_kind)
+        path, taus = options.scores or trained.folder / "samples.jsonl", []
+        if options.scores or path.exists():
+            taus = _describe_agreement(report, read_scored(path))
+        else:
+            print(f"{trained.folder} has no scored decodings, so nothing is correlated. Give them with --scores.")
+        output.finish(None, report, pd.concat([norms, *taus], ignore_index=True), norms)
+
+
+def _describe_agreement(report: Report, scored: pd.DataFrame) -> list[pd.DataFrame]:
+    method = TAE.name if TAE.name in set(scored.method) else scored.method.iloc[0]
+    methods, scores = between_methods(scored), between_scores(scored, method)
+    own = methods[(methods["first"] == method) | (methods.second == method)]
+    shown = [
+        own.assign(
+            row=own.second.where(own["first"] == method, own["first"]), panel=f"Cosine of {method} against that of"
+        ),
+        scores.assign(row=scores["first"] + " and " + scores.second, panel=f"Among the scores of {method}"),
+    ]
+    report.section(
+        "Kendall's tau over paragraphs",
+        "A tau of 1 means that two columns rank the paragraphs alike, and 0 that they are unrelated. Shuffled methods "
+        "are the control. Intervals resample documents. results.csv has every pair of methods.",
+    )
+    table = pd.concat(shown).dropna(subset="mean").assign(series="tau")
+    if len(table):
+        plot = plots.dots(table, "row", "series", "panel", "Kendall's tau, with its 95% interval", (0, "unrelated"))
+        report.figure("tau", plot, "Agreement between methods, and between scores.")
+        report.table(table.assign(tau=with_intervals(table, 2))[["first", "second", "n", "tau"]])
+        print_table(table[["first", "second", "mean", "low", "high"]])
+    return [methods.assign(kind="tau between methods"), scores.assign(kind=f"tau between the scores of {method}")]

@@ -1,0 +1,104 @@
+"""What an oracle reads and how it is injected: `ao_config.json`, in the released checkpoints' form."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from ..errors import ParascopeError
+from ..files.atomic import write_json
+from ..files.formats import Format
+from ..lens.provenance import ModelIdentity
+
+FORMAT = Format("oracle", 1)
+CONFIG_FILE, RECORD_FILE = "ao_config.json", "oracle.json"
+
+Combination = tuple[int, ...]
+Order = Literal["layer", "position"]
+
+_PERCENTS = {1: (25, 50, 75), 3: (25, 50, 75), 6: (15, 30, 45, 60, 75, 90)}
+# The released oracles were trained with this before every yes/no question.
+_RELEASED_INSTRUCTION = "Answer with 'Yes' or 'No' only. "
+
+
+def layers_at(n_layers: int, percents: Sequence[float]) -> Combination:
+    return tuple(dict.fromkeys(min(int(n_layers * percent / 100), n_layers - 1) for percent in percents))
+
+
+def standard_layers(n_layers: int, count: int) -> tuple[Combination, ...]:
+    """The write-up's choice. A single-layer oracle trains on three layers, one at a time."""
+    if not 1 <= count <= n_layers:
+        raise ParascopeError(f"An oracle reads 1 to {n_layers} layers of this model, not {count}.")
+    layers = layers_at(n_layers, _PERCENTS.get(count) or [100 * (n + 1) / (count + 1) for n in range(count)])
+    return tuple((layer,) for layer in layers) if count == 1 else (layers,)
+
+
+def sites_of(layers: Sequence[int]) -> list[str]:
+    return [f"blocks.{layer}.hook_resid_post" for layer in layers]
+
+
+@dataclass(frozen=True)
+class OracleConfig:
+    act_layer_combinations: tuple[Combination, ...]
+    """Each set of layers that it was trained to read together."""
+    model_name: str = ""
+    hook_onto_layer: int = 1
+    steering_coefficient: float = 1.0
+    special_token: str = " ?"
+
+    # The released format has no place for the rest, so ours keep it in oracle.json.
+    order: Order = "layer"
+    """Whether the slots go layer by layer, or position by position."""
+    yes_no_instruction: str = _RELEASED_INSTRUCTION
+    model: ModelIdentity | None = None
+    record: dict[str, Any] = field(default_factory=dict)
+    """How it was trained."""
+
+    def choose(self, layers: Sequence[int] | None, n_layers: int) -> Combination:
+        """These layers, if it can read them. By default its middle combination."""
+        known = self.act_layer_combinations
+        chosen = known[len(known) // 2] if layers is None else tuple(layers)
+        if not chosen or not all(0 <= layer < n_layers for layer in (*chosen, self.hook_onto_layer)):
+            raise ParascopeError(
+                f"The oracle would read the layers {list(chosen)} and inject at {self.hook_onto_layer}, but the "
+                f"model has layers 0 to {n_layers - 1}. Give layer indices, not percentages."
+            )
+        if chosen not in known:
+            raise ParascopeError(
+                f"The oracle was trained on the layers {' or '.join(str(list(own)) for own in known)}, "
+                f"not on {list(chosen)}. Pass one of those, or none."
+            )
+        return chosen
+
+    def save(self, folder: Path) -> None:
+        fields = asdict(self)
+        ours = {name: fields.pop(name) for name in ("order", "yes_no_instruction", "model", "record")}
+        write_json(folder / CONFIG_FILE, fields)
+        FORMAT.save_manifest(folder / RECORD_FILE, ours)
+
+    @classmethod
+    def load(cls, folder: Path, layers: Sequence[int] | None = None) -> Self:
+        """`layers` stands in where the checkpoint records none."""
+        path = folder / CONFIG_FILE
+        if (folder / "job.json").exists() and not (folder / RECORD_FILE).exists():
+            raise ParascopeError(
+                f"{folder} holds no finished oracle for questions. If its training was stopped, run that again."
+            )
+        try:
+            given = json.loads(path.read_text(encoding="utf-8-sig")) if path.exists() else {}
+            known = given.get("act_layer_combinations") or ([layers] if layers is not None else [])
+            kinds = {"model_name": str, "hook_onto_layer": int, "steering_coefficient": float, "special_token": str}
+            settings = {name: kind(given[name]) for name, kind in kinds.items() if name in given}
+            config = cls(tuple(tuple(map(int, own)) for own in known), **settings)
+        except (ValueError, TypeError, AttributeError) as error:
+            raise ParascopeError(f"{path} is not an oracle's configuration ({error}). Restore it.") from None
+        if not known:
+            raise ParascopeError(
+                f"{folder} has no {CONFIG_FILE} that names its layers. Pass them, such as layers=[9, 18, 27]: "
+                "a 3L oracle reads 25, 50 and 75% of the depth, and a 6L one 15, 30, 45, 60, 75 and 90%."
+            )
+        if not (folder / RECORD_FILE).exists():
+            return config
+        ours = FORMAT.load_manifest(folder / RECORD_FILE)
+        return replace(config, **ours | {"model": ModelIdentity(**ours["model"])})

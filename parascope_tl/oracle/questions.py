@@ -1,0 +1,134 @@
+"""Questions about positions of a target text, for the three training tasks."""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+from ..errors import ParascopeError, require_positive
+from ..lens.text import Codec
+from .candidates import YES_NO
+from .tasks import Item, Task, asks_label, keys_of_test_texts, text_key, wording
+
+PARAPHRASES = 3
+_PASSAGE_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Question:
+    task: str
+    target: tuple[int, ...]
+    """The tokens that the target model reads."""
+    positions: tuple[int, ...]
+    text: str
+    answer: tuple[int, ...]
+    key: str = ""
+    """Of the target's text, so that an evaluation can leave out what was trained on."""
+
+
+@dataclass(frozen=True)
+class Drill:
+    """How a classification text becomes questions."""
+
+    resamples: int = 1
+    """Ns: how often each question's positions are drawn."""
+    window: int = 50
+    """The most positions that one question is about."""
+    offsets: tuple[int, ...] = (1, 2, 3, 4, 5)
+    """How far from the end of the templated text they may end; 1 is its last token."""
+    naming: bool = True
+    """Whether the third question asks for the label itself. No label makes Yes likelier than No, so yes/no questions
+    alone give an untrained oracle no gradient to start on, and on little data it stays at chance."""
+
+    def __post_init__(self) -> None:
+        require_positive(resamples=self.resamples, window=self.window, offsets=min(self.offsets, default=0))
+
+
+def training_questions(
+    codec: Codec,
+    tasks: Sequence[Task] = (),
+    passages: Sequence[str] = (),
+    instructions: Sequence[dict[str, str]] = (),
+    *,
+    texts: int = 6000,
+    drill: Drill | None = None,
+    per_passage: int = 4,
+    seed: int = 0,
+) -> list[Question]:
+    """Classification on up to `texts` of each task, context prediction on `passages`, and QA on `instructions`."""
+    require_positive(texts=texts, per_passage=per_passage)
+    drill = drill or Drill()
+    tested, questions = keys_of_test_texts(tasks), []
+    for task in tasks:
+        rng, labels = random.Random(f"{seed} {task.name}"), task.labels
+        unseen = [] if task.held_out else [item for item in task.train if text_key(item.text) not in tested]
+        for item in rng.sample(unseen, len(unseen))[:texts]:
+            questions += _classification(codec, task, labels, item, drill, rng)
+    rng = random.Random(seed)
+    for passage in (own for own in passages if text_key(own) not in tested):
+        questions += _context_prediction(codec, passage, per_passage, drill.window, rng)
+    questions += [_about_instruction(codec, row, rng) for row in instructions if text_key(row["prompt"]) not in tested]
+    if not questions:
+        raise ParascopeError("There is nothing to train on. Give a task that has training rows and is not held out.")
+    return questions
+
+
+def as_user_turn(codec: Codec, text: str) -> tuple[int, ...]:
+    return tuple(codec.encode_chat(text, reply=False, literal=True))
+
+
+def window_before(end: int, size: int) -> tuple[int, ...]:
+    return tuple(range(max(0, end - size), end))
+
+
+def other_label(labels: Sequence[str], label: str, rng: random.Random) -> str:
+    return rng.choice([own for own in labels if own != label])
+
+
+def _classification(
+    codec: Codec, task: Task, labels: Sequence[str], item: Item, drill: Drill, rng: random.Random
+) -> Iterator[Question]:
+    """Two questions on one token and one on a window. The two have opposite answers, so only the token decides."""
+    target, templates = as_user_turn(codec, item.text), task.templates(item)
+    chosen = (rng.sample(templates, len(templates)) * PARAPHRASES)[:PARAPHRASES]
+    asked = rng.sample([item.label, other_label(labels, item.label, rng)], 2)
+    worded = [task.question(own, item, label) for own, label in zip(chosen, [*asked, rng.choice(asked)], strict=True)]
+    pairs = [(text, YES_NO[not is_yes]) for text, is_yes in worded]
+    if drill.naming and asks_label(chosen[-1]) and not item.argument:
+        pairs[-1] = (task.question(wording()["naming"], item, item.label)[0], item.label)
+    for _ in range(drill.resamples):
+        token, span = (
+            window_before(max(1, len(target) + 1 - rng.choice(drill.offsets)), size)
+            for size in (1, rng.randint(1, drill.window))
+        )
+        for (text, answer), positions in zip(pairs, (token, token, span if drill.window > 1 else token), strict=True):
+            yield Question(task.name, target, positions, text, tuple(codec.encode_literal(answer)), text_key(item.text))
+
+
+def _context_prediction(codec: Codec, passage: str, count: int, window: int, rng: random.Random) -> Iterator[Question]:
+    start = codec.encode("")
+    target = tuple(start + codec.encode_literal(passage[: 16 * _PASSAGE_TOKENS]))[:_PASSAGE_TOKENS]
+    first = max(1, len(start))  # the first position's vector is much the same in every text
+    for _ in range(count if len(target) - first >= 2 else 0):
+        size = rng.choice([1, rng.randint(1, min(window, len(target) - first - 1))])
+        told, side = rng.randint(1, min(window, len(target) - first - size)), rng.choice(["before", "after"])
+        left = rng.randint(first, len(target) - size - told)
+        read, said = (left + told, left) if side == "before" else (left, left + size)
+        text = rng.choice(wording()["context"][side]).format(count=told)
+        yield Question("context", target, window_before(read + size, size), text, target[said : said + told])
+
+
+def _about_instruction(codec: Codec, row: dict[str, str], rng: random.Random) -> Question:
+    later = [{"role": "user", "content": row["prompt"]}]
+    later += [{"role": "assistant", "content": row["reply"]}] if row.get("reply") else []
+    if not codec.takes_system_prompt:
+        raise ParascopeError("This model's chat template takes no system prompt. Train without system-prompt QA.")
+    target, other = (
+        codec.encode_chat([{"role": "system", "content": system}, *later], reply=len(later) == 1, literal=True)
+        for system in (row["system"], row["system"] + " 0")
+    )
+    after = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(target[::-1], other[::-1], strict=False)))
+    positions = window_before(len(target), rng.choice([after, min(after, rng.randint(1, 3))]))
+    return Question(
+        "system prompt", tuple(target), positions, row["question"], tuple(codec.encode_literal(row["answer"]))
+    )
