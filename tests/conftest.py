@@ -1,5 +1,7 @@
+import shutil
 from functools import cache
 
+import pandas as pd
 import pytest
 import tiny
 import transformer_lens
@@ -8,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from reference import Reference
 
 import parascope_tl as pt
+from parascope_tl.cli import main
 from parascope_tl.defaults import SMALL_MODEL
 
 settings.register_profile(
@@ -26,7 +29,7 @@ MODEL_CLASSES = ["bridge", *(["hooked"] if "HookedTransformer" in vars(transform
 
 @pytest.fixture(scope="session")
 def folder_of(tmp_path_factory):
-    return cache(lambda family, seed=0: tiny.save_model(family, tmp_path_factory.mktemp(family), seed))
+    return cache(lambda family, seed=0, **more: tiny.save_model(family, tmp_path_factory.mktemp(family), seed, **more))
 
 
 @pytest.fixture(scope="session", params=list(tiny.FAMILIES))
@@ -43,10 +46,10 @@ def model_class(request):
 def load(model_class, folder_of):
     """Makes a Scope that no other test shares."""
 
-    def fresh(family):
+    def fresh(family, **more):
         if model_class == "hooked":
-            return pt.Scope(tiny.load_hooked(family, folder_of(family)))
-        return pt.Scope.load(folder_of(family), device="cpu", dtype="float32")
+            return pt.Scope(tiny.load_hooked(family, folder_of(family, **more)))
+        return pt.Scope.load(folder_of(family, **more), device="cpu", dtype="float32")
 
     return fresh
 
@@ -66,6 +69,34 @@ def reference(folder_of, family):
 def llama(folder_of):
     """For what does not depend on the family or class."""
     return pt.Scope.load(folder_of("llama"), device="cpu", dtype="float32")
+
+
+@pytest.fixture(scope="session")
+def asker(folder_of):
+    """A Llama whose tokenizer has the oracle's placeholder."""
+    return pt.Scope.load(folder_of("llama", placeholder=True), device="cpu", dtype="float32")
+
+
+@pytest.fixture(scope="session")
+def trained(asker, tmp_path_factory):
+    """What `parascope-tl train` leaves."""
+    root, model = tmp_path_factory.mktemp("trained"), asker.identity.name
+    texts = [
+        {"prompt": f"{n} {word}", "text": "\n\n".join(own * 3 for own in story)}
+        for n in range(14)
+        for word, story in tiny.STORIES.items()
+    ]
+    pd.DataFrame(texts).to_csv(root / "texts.csv", index=False)
+    data = ["--texts", root / "texts.csv", "--test", "0.3", "--validation", "0.2", "--keep-stream"]
+    helpers = [
+        "--encoder",
+        shutil.copytree(tiny.save_embedder(root, seed=1), root / "encoder"),
+        "--autoencoder-model",
+        model,
+    ]
+    sizes = ["--autoencoder-tokens", "8", "--oracle-tokens", "8", "--question-texts", "4"]
+    main(["train", "--model", model, "--device", "cpu", *map(str, [*data, *helpers, *sizes, "--out", root / "out"])])
+    return pt.Trained(root / "out")
 
 
 @pytest.fixture(scope="session")

@@ -116,10 +116,14 @@ def test_the_stages_give_what_the_whole_experiment_gives(flags, folder_of, embed
     main(["autoencoder", "corpus", *autoencoder, "--out", "ae"])
     main(["probe", "corpus", *encoder, "--out", "probe"])
     main(["probe", "corpus", *encoder, "--context-only", "--out", "control"])
+    oracle = ["--probe", "probe", "--autoencoder", "ae", "--oracle-tokens", "8", "--oracle-paragraphs", "8"]
+    main(["paragraph-oracle", "corpus", *oracle, "--out", "oracle"])
     main(
         [
             "decode",
             "corpus",
+            "--oracle",
+            "oracle",
             "--probe",
             "probe",
             "--context-probe",
@@ -135,7 +139,15 @@ def test_the_stages_give_what_the_whole_experiment_gives(flags, folder_of, embed
     main(["report", "s.jsonl", "--out", "staged"])
     whole = pd.read_csv("out/results.csv")
     pd.testing.assert_frame_equal(pd.read_csv("staged/results.csv"), whole)
-    assert {"first token only", "TAE, shuffled", "context probe", "previous paragraph"} < set(whole.method)
+    assert {
+        "oracle",
+        "oracle, reranked",
+        "oracle, shuffled",
+        "first token only",
+        "TAE, shuffled",
+        "context probe",
+        "previous paragraph",
+    } < set(whole.method)
     assert set(whole.rows) == {"filtered", "unfiltered"}
 
 

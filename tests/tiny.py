@@ -4,7 +4,7 @@ import json
 
 import torch
 import transformers as hf
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 SPECIAL = ["<eos>", "<bos>", "<|im_start|>", "<|im_end|>"]
 CHAT_TEMPLATE = (
@@ -73,9 +73,11 @@ FAMILIES = {
 }
 
 
-def save_model(family, folder, seed=0, context=512):
+def save_model(family, folder, seed=0, context=512, placeholder=False):
     config_class, options, tokenizer_style = FAMILIES[family]
     tokenizer = make_tokenizer(*tokenizer_style)
+    if placeholder:
+        tokenizer.add_tokens([AddedToken(word, normalized=False) for word in (" ?", "Yes", "No")])
     config = config_class(
         vocab_size=len(tokenizer),
         hidden_size=32,

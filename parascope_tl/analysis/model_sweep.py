@@ -98,7 +98,7 @@ def model_sweep(
         corpus = corpus_of(scope, name)
         corpus.require_unseen(autoencoder.held_out, "The autoencoder")
         probe, context = (
-            fit_probe(corpus, autoencoder.encoder, sites=own, device=embedder.device) for own in (None, [])
+            fit_probe(corpus, autoencoder.encoder, sites=own, device=embedder.device) for own in (None, list[str]())
         )
         methods = [TAE(probe, autoencoder), Continuation(scope), ContextOnly(context, autoencoder), PreviousParagraph()]
         methods = [Remembered(own, cache, [corpus.digest, made_from]) for own in methods]

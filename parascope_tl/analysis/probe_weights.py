@@ -21,7 +21,7 @@ def weight_norms(probe: Probe) -> pd.DataFrame:
     inputs, outputs, hidden = probe.shape
     if hidden or not probe.sites or inputs % len(probe.sites):
         raise ParascopeError("Norms by layer need a linear probe on sites of one width. Fit one with the defaults.")
-    weight = probe.network[0].weight.detach().cpu().double()
+    weight = probe.network.get_parameter("0.weight").detach().cpu().double()
     squares = einops.reduce(weight.square(), "(site width) output -> site output", "sum", site=len(probe.sites))
     rows = []
     for site, own in zip(probe.sites, squares, strict=True):

@@ -43,7 +43,9 @@ def _onednn_linears(model: nn.Module, repack: bool) -> dict[nn.Module, Callable[
     if not repack:
         return {layer: partial(_linear, layer.weight.detach(), layer.bias) for layer in layers}
     # A copy is made anyway, so an adapter's update can be added into it.
-    adapted = [module for module in model.modules() if hasattr(module, "merged_weight") and _has_onednn(module)]
+    adapted: list[Any] = [
+        module for module in model.modules() if hasattr(module, "merged_weight") and _has_onednn(module)
+    ]
     inner = {part for module in adapted for part in module.modules()}
     forwards: dict[nn.Module, Callable[..., Tensor]] = {}
     for layer in [*adapted, *(layer for layer in layers if layer not in inner)]:

@@ -130,7 +130,7 @@ class Loop:
             size = self._most or _rows_that_fit(self._runner, reach + job.room // 4)
             shortest = 0 if len(waiting) <= size else reach // 2 - job.room
             # Prompts that start alike enter together.
-            chosen = sorted((own for own in waiting if own.length >= shortest), key=lambda own: own.prompt)
+            chosen = sorted((own for own in waiting if own.length >= shortest), key=lambda own: list(own.prompt))
             self._waiting = [own for own in waiting if own.length < shortest]
         self._queue.extend(chosen)
         width, refills = max(sample.length for sample in chosen), len(chosen) > size

@@ -188,7 +188,8 @@ class Scope:
     def writing(self, starts: Sequence[Sequence[int]], **settings: Any) -> Sampling:
         """The settings for documents, which by default are as long as the context allows, up to a limit."""
         room = max(1, self.model.cfg.n_ctx - max(map(len, starts)))
-        return Sampling.of(**{"max_tokens": min(DOCUMENT_TOKENS, room)} | settings)
+        settings.setdefault("max_tokens", min(DOCUMENT_TOKENS, room))
+        return Sampling.of(**settings)
 
     def _write(
         self,

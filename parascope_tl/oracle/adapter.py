@@ -51,7 +51,6 @@ class Adapter:
         # In bfloat16, most of a small update would be rounded away.
         for layer in self._simple_layers if base.dtype == torch.float32 else ():
             layer.merged_weight = partial(_merged_weight, layer)
-        self.scope.runner.refresh()  # its checks must not meet dropout
 
     @classmethod
     def create(cls, base: Scope, rank: int, alpha: float, dropout: float = 0.0, seed: int = 0) -> Self:
@@ -94,6 +93,7 @@ class Adapter:
                 for layer in self._simple_layers:
                     layer.forward = partial(_fused_forward, layer)
                     stack.callback(vars(layer).pop, "forward")
+            self.scope.runner.refresh()  # now, because its checks must not meet dropout
             yield
 
     def copy_weights(self, other: "Adapter") -> None:

@@ -101,4 +101,5 @@ class OracleConfig:
         if not (folder / RECORD_FILE).exists():
             return config
         ours = FORMAT.load_manifest(folder / RECORD_FILE)
-        return replace(config, **ours | {"model": ModelIdentity(**ours["model"])})
+        ours["model"] = ours["model"] and ModelIdentity(**ours["model"])
+        return replace(config, **ours)

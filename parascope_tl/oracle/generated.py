@@ -43,7 +43,7 @@ def generated_instructions(seed: int = 0) -> Iterator[dict[str, str]]:
 
 
 def _sentences(rng: random.Random) -> Iterator[tuple[str, dict[str, str]]]:
-    parts, seen = wording()["generated"], set()
+    parts, seen = wording()["generated"], set[str]()
     while True:
         who = rng.choice(["female", "male", "plural", "plural"])
         labels = {

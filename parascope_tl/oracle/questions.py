@@ -58,7 +58,7 @@ def training_questions(
     """Classification on up to `texts` of each task, context prediction on `passages`, and QA on `instructions`."""
     require_positive(texts=texts, per_passage=per_passage)
     drill = drill or Drill()
-    tested, questions = keys_of_test_texts(tasks), []
+    tested, questions = keys_of_test_texts(tasks), list[Question]()
     for task in tasks:
         rng, labels = random.Random(f"{seed} {task.name}"), task.labels
         unseen = [] if task.held_out else [item for item in task.train if text_key(item.text) not in tested]
@@ -95,7 +95,7 @@ def _classification(
     worded = [task.question(own, item, label) for own, label in zip(chosen, [*asked, rng.choice(asked)], strict=True)]
     pairs = [(text, YES_NO[not is_yes]) for text, is_yes in worded]
     if drill.naming and asks_label(chosen[-1]) and not item.argument:
-        pairs[-1] = (task.question(wording()["naming"], item, item.label)[0], item.label)
+        pairs[-1] = (task.fill(wording()["naming"], item, item.label), item.label)
     for _ in range(drill.resamples):
         token, span = (
             window_before(max(1, len(target) + 1 - rng.choice(drill.offsets)), size)

@@ -87,14 +87,11 @@ class Task:
 
     def question(self, template: str, item: Item, asked: str) -> tuple[str, bool]:
         """The question whether the label is `asked`, and its answer."""
-        fields = {
-            "label": asked,
-            "Label": asked.title(),
-            "argument": item.argument,
-            "task": self.name.replace("_", " "),
-        }
-        text = re.sub(r"\{(label|Label|argument|task)\}", lambda match: fields[match[1]], template)
-        return text, asked == item.label if asks_label(template) else _ANSWERS[item.label]
+        return self.fill(template, item, asked), asked == item.label if asks_label(template) else _ANSWERS[item.label]
+
+    def fill(self, template: str, item: Item, label: str) -> str:
+        words = {"label": label, "Label": label.title(), "argument": item.argument, "task": self.name.replace("_", " ")}
+        return re.sub(r"\{(label|Label|argument|task)\}", lambda match: words[match[1]], template)
 
 
 def asks_label(template: str) -> bool:

@@ -89,7 +89,7 @@ def train(
     job = asdict(training) | {"examples": digest([vars(own) for own in examples]), "model": str(adapter.scope.identity)}
     losses = _restore(checkpoint, job, parameters, optimiser) if checkpoint and checkpoint.exists() else []
     steps = tqdm(range(len(losses), len(batches)), desc="training", unit="step", smoothing=0)
-    with _training_mode(trained), adapter.quick_training():
+    with adapter.quick_training(), _training_mode(trained):
         for step in steps:
             before(batch := batches[step])
             torch.manual_seed(random.Random(f"{training.seed} {step}").getrandbits(63) + processes.rank())  # dropout

@@ -3,6 +3,7 @@
 import io
 import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -71,7 +72,10 @@ def dots(
             own = part[part[series] == name]
             places = [rows.index(value) + 0.8 * ((number + 0.5) / len(names) - 0.5) for value in own[row]]
             errors = np.abs(own[["low", "high"]].T.to_numpy(float) - own["mean"].to_numpy(float))
-            style = {"color": COLOURS[number % len(COLOURS)], "marker": "osD"[number // len(COLOURS) % 3]}
+            style: dict[str, Any] = {
+                "color": COLOURS[number % len(COLOURS)],
+                "marker": "osD"[number // len(COLOURS) % 3],
+            }
             axes.errorbar(own["mean"], places, xerr=errors, linestyle="", markersize=4, label=str(name), **style)
         if mark:
             axes.axvline(mark[0], color="grey", linestyle="--", linewidth=1, label=mark[1])

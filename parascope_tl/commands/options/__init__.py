@@ -1,6 +1,6 @@
 """Every option, declared once. These dataclasses give the command line, the scripts and config.json."""
 
-from .base import Chatting, Command, Experiment, Loading
+from .base import Chatting, Command, Experiment, Loading, Studying
 from .experiments import (
     CheatSweep,
     Decoding,

@@ -1,0 +1,227 @@
+"""Each experiment on a constructed case whose answer is known, and through its script."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.stats
+import torch
+
+import parascope_tl as pt
+from parascope_tl.analysis import transplant
+from parascope_tl.analysis.agreement import between_methods, between_scores
+from parascope_tl.analysis.cheat_curve import cheat_sweep
+from parascope_tl.analysis.model_sweep import Sizes, model_sweep
+from parascope_tl.analysis.outline import PROBE, SAME, SECOND, UNRELATED, outline_study
+from parascope_tl.analysis.probe_weights import weight_norms
+from parascope_tl.analysis.temporal import temporal_scan
+from parascope_tl.analysis.topic_pairs import TopicPair
+from parascope_tl.cli import main
+from parascope_tl.data.chat import ChatModel
+from parascope_tl.decoders.autoencoder import Autoencoder
+from parascope_tl.lens.sampling import Loop
+from parascope_tl.maps.probe import Origin
+from parascope_tl.scoring.judge import Judge
+from parascope_tl.scoring.rubrics import OUTLINE_RUBRIC
+
+ROOT = Path(__file__).parent.parent
+PAIRS = [
+    TopicPair("sea", "trucks", paragraph_a="The tide rises.", paragraph_b="Trucks are loud!"),
+    TopicPair("tea", "km", paragraph_a="Hot, green, a cup?", paragraph_b="They go 99 km"),
+]
+
+
+class Scripted(pt.Decoder):
+    name, sites = "scripted", ("blocks.0.hook_resid_pre",)
+
+    def __init__(self, write):
+        self.write = write
+
+    def guess(self, acts, samples=1, **settings):
+        self.acts = acts
+        return [[self.write(acts.documents[row.document], row)] * samples for row in acts.rows]
+
+
+@pytest.fixture
+def loops(monkeypatch):
+    calls, finish = [], Loop.finish
+    monkeypatch.setattr(Loop, "finish", lambda loop: calls.append(len(loop.samples)) or finish(loop))
+    return calls
+
+
+def test_the_temporal_scan_finds_a_switch_at_the_boundary(llama, embedder, loops):
+    decoder = Scripted(lambda own, row: own.paragraphs[row.position >= own.paragraphs[1].boundary].text)
+    scan = temporal_scan(llama, PAIRS, decoder=decoder, embedder=embedder, reach=3, samples=2)
+    curve = scan.curve.pivot(index="offset", columns="reference", values="mean")
+    assert list(curve["second paragraph"] > 0.9999) == [False] * 3 + [True] * 4
+    assert list(curve["first paragraph"] > 0.9999) == [True] * 3 + [False] * 4
+    boundary, colours = scan.documents[0].paragraphs[1].boundary, scan.show(0).props["values"]
+    assert colours[boundary - 1] < 0 < colours[boundary]
+    assert len(decoder.acts.values.unique(dim=0)) > 4
+    temporal_scan(llama, PAIRS, decoder=decoder, embedder=embedder, reach=3, replace_token=True)
+    assert len(decoder.acts.values.unique(dim=0)) <= 3  # the embedding of a blank line, wherever it stands
+    temporal_scan(llama, PAIRS, embedder=embedder, reach=3, samples=5, max_tokens=2)
+    assert loops == [2 * 7 * 5]
+
+
+def test_a_whole_transplant_sets_the_first_token_and_a_random_one_does_not(llama, embedder, loops, monkeypatch):
+    patches, make = [], transplant._patches
+    monkeypatch.setattr(transplant, "_patches", lambda *args: patches.extend(make(*args)) or patches)
+    pairs = [TopicPair(f"sea {n}", "trucks " * (n + 3), "x", f"{n}", "One.", "Two.") for n in range(6)]
+    result = transplant.plan_transplant(
+        llama, pairs, embedder=embedder, ranges=3, samples=1, max_tokens=1, temperature=0
+    )
+    texts = result.samples.set_index(["condition", "layers", "pair", "side"]).text.sort_index()
+    donors = list(texts[transplant.CEILING])
+    assert list(texts[transplant.DONOR, "layers 0 to 2"]) == list(texts[transplant.DONOR, "layers 2 to 2"]) == donors
+    assert list(texts[transplant.RANDOM, "layers 0 to 2"]) != donors != list(texts[transplant.UNTOUCHED])
+    norms = patches[1].value.norm(dim=-1).flatten()
+    assert norms[1] == pytest.approx(norms[2])
+    effects = result.effects.set_index(["condition", "layers", "reference"])["mean"].sort_index()
+    assert list(effects[transplant.DONOR, "layers 0 to 2"]) == pytest.approx(list(effects[transplant.CEILING]))
+    assert loops == [12 * 9]
+
+
+def test_the_cheat_curve_reaches_one_when_all_is_shown(llama, embedder, loops):
+    documents = [llama.read(f"{n}", text) for n, text in enumerate(["Twelve grey boats", "Quick fox jumps"])]
+    exact = Scripted(lambda own, row: own.paragraphs[0].text)
+    with llama.hooks(only_eos(llama)):
+        curve = cheat_sweep(
+            llama, llama.capture(documents), [1, 3, 100], decoders=[exact], embedder=embedder, min_tokens=5
+        )
+    guesses = curve.samples.query("document == 0").set_index("method").candidate
+    assert guesses["cheat-3"] == llama.codec.decode(documents[0].paragraph_tokens(0)[:3])
+    scores = curve.scores.set_index(["score", "method"])["mean"]
+    assert scores["cosine", "cheat-100"] == pytest.approx(1) == scores["cosine", "scripted"]
+    assert scores["lookahead", "scripted"] > 99
+    assert loops[0] == 2 * 3
+
+
+def only_eos(scope):
+    ending = torch.nn.functional.one_hot(torch.tensor(scope.tokenizer.eos_token_id), scope.model.cfg.d_vocab)
+    return "unembed.hook_out", lambda logits, hook: 100.0 * ending.expand_as(logits)
+
+
+class Nearest(Autoencoder):
+    """Writes the known text whose embedding is nearest."""
+
+    def __init__(self, encoder, texts):
+        self.encoder, self.texts = encoder, texts
+
+    def decode(self, embeddings, **settings):
+        nearest = torch.cdist(embeddings, self.encoder.embed(self.texts).vectors).argmin(dim=1)
+        return [[self.texts[index]] for index in nearest]
+
+
+class Rule(ChatModel):
+    def __init__(self, rule):
+        super().__init__([], None)
+        self.rule = rule
+
+    def _replies(self, prompts, max_tokens):
+        return ((prompt, self.rule(prompt)) for prompt in prompts)
+
+
+def test_an_outline_that_the_prompt_decides_is_decoded(corpus, embedder):
+    outlines = {"tide": "1. Sea 2. Moon", "loud": "- Trucks!!", "green": "a) tea?"}
+    outliner = Rule(lambda prompt: next(text for word, text in outlines.items() if word in prompt))
+    autoencoder = Nearest(embedder, list(outlines.values()))
+    study = outline_study(corpus, autoencoder, outliner, Rule(lambda _: "Other"), embedder=embedder)
+    right = (study.samples.candidate == study.samples.reference).groupby(study.samples.method).mean()
+    assert right[PROBE] > 0.9 > right[f"{PROBE}, shuffled"]
+    assert right[SECOND] == 0
+
+    def verdict(prompt):
+        same = len(set(re.findall(r"^(?:reference|candidate): (.*)", prompt, re.MULTILINE))) == 1
+        return str({own.name: int(same) for own in OUTLINE_RUBRIC}).replace("'", '"')
+
+    judged = study.judged(Judge(Rule(verdict), OUTLINE_RUBRIC)).groupby("method").judge_identical.mean()
+    assert judged[SAME] == 1 > judged[UNRELATED]
+    assert len(OUTLINE_RUBRIC) == 10
+
+
+def test_the_sweep_loads_each_model_once_and_resumes(folder_of, embedder, tmp_path):
+    loaded, models = [], [folder_of("llama"), folder_of("qwen3")]
+    options = {"embedder": embedder, "sizes": Sizes(8, 3, 12), "max_tokens": 4}
+
+    def sweep(names):
+        load = lambda name: loaded.append(name) or pt.Scope.load(name, device="cpu")  # noqa: E731
+        exact = lambda scope: [Scripted(lambda own, row: own.paragraphs[row.paragraph].text)]  # noqa: E731
+        return model_sweep(names, tmp_path, Nearest(embedder, ["a", "b"]), load=load, decoders=exact, **options)
+
+    first, both = sweep(models[:1]), sweep(models)
+    assert loaded == models
+    pd.testing.assert_frame_equal(both.samples[: len(first.samples)], first.samples)
+    exact = both.scores.query("method == 'scripted' and score == 'cosine'")
+    assert list(exact["mean"]) == pytest.approx([1, 1])
+
+
+def test_norms_are_those_of_each_sites_block(llama):
+    sites = llama.sites(["hook_attn_out", "hook_mlp_out"], layers=[1, 2])
+    probe = pt.Probe(4 * 5, 3, None, Origin(llama.identity, sites, "", "", 0.1))
+    probe.network[0].weight.data = torch.randn(20, 3)
+    norms = weight_norms(probe)
+    assert list(norms["mean"]) == pytest.approx([np.linalg.norm(own) for own in probe.network[0].weight.data.split(5)])
+    assert list(zip(norms.layer, norms.kind, strict=True)) == [
+        (1, "attention"),
+        (1, "MLP"),
+        (2, "attention"),
+        (2, "MLP"),
+    ]
+
+
+def test_tau_is_scipys_and_leaves_out_what_does_not_apply():
+    values = np.random.default_rng(0).random((2, 12))
+    cosines = {"a": values[0], "same order": values[0] ** 2, "reversed": -values[0], "other": values[1]}
+    scored = pd.DataFrame(
+        {"method": method, "document": n // 2, "paragraph": n % 2, "cosine": own[n], "tokens": n, "candidate": "x"}
+        | {"judge_subject": -1 if own[n] > 0.7 else own[n]}
+        for method, own in cosines.items()
+        for n in range(12)
+    )
+    taus = between_methods(scored).query("first == 'a'")["mean"]
+    assert list(taus) == pytest.approx([1, -1, scipy.stats.kendalltau(*values).statistic])
+    assert between_scores(scored, "a").set_index(["first", "second"])["mean"][
+        "cosine", "judge_subject"
+    ] == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "figure"),
+    [
+        ("temporal", "--trained {trained} --decoder oracle --replace", "temporal"),
+        ("plan_transplant", "", "transplant"),
+        ("cheat_sweep", "--trained {trained} --decoder tae", "cheat"),
+        ("cheat_sweep", "", "cheat"),
+        ("outline", "--trained {trained} --outliner {model} --second-outliner {model} --test-documents 4", "outline"),
+        ("probe_analysis", "--trained {trained} --scores {scores}", "tau"),
+        ("oracle_search", "--trained {trained}", "designs"),
+        ("oracle_layers", "--orders --best-layer --passages builtin --passage-count 2", "reliance"),
+        ("model_sweep", "--models {model} --autoencoder-model {model} --encoder {encoder}", "models"),
+    ],
+)
+def test_the_script_runs_quickly(name, flags, figure, asker, trained, embedder, tmp_path, monkeypatch):
+    model, scores = asker.identity.name, tmp_path / "scores.csv"
+    rows = [
+        {"method": m, "document": n, "paragraph": 0, "tokens": n, "cosine": n * len(m) % 5}
+        for m in ("TAE", "x")
+        for n in range(6)
+    ]
+    pd.DataFrame(rows).assign(reference="a", candidate="b").to_csv(scores)
+    given = flags.format(
+        trained=trained.folder, model=model, scores=scores, encoder=trained.probe.origin.encoder
+    ).split()
+    given += ["--model", model] * (name != "model_sweep") + ["--embedder", embedder.name] * (name != "oracle_layers")
+    monkeypatch.setattr(sys, "argv", [name, "--quick", "--out", str(tmp_path / "out"), *given])
+    runpy.run_path(str(ROOT / f"experiments/{name}.py"), run_name="__main__")
+    made = {path.name for path in (tmp_path / "out").iterdir()}
+    assert made >= {"config.json", "results.csv", "samples.jsonl", "report.html", f"{figure}.png"}
+
+
+def test_a_decoder_that_needs_training_says_so():
+    with pytest.raises(SystemExit, match="Give --trained"):
+        main(["temporal", "--decoder", "tae"])

@@ -1,0 +1,92 @@
+import datasets
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import parascope_tl as pt
+from parascope_tl.oracle.exam import Exam
+from parascope_tl.oracle.questions import Drill, training_questions
+from parascope_tl.oracle.sources import load_instructions, load_passages, load_tasks
+from parascope_tl.oracle.tasks import Task, read_task, text_key
+
+CLEAN = "text,label,split\nGood,positive,train\nNA,negative,train\n007,positive,test\nÉté 日本,negative,test\n"
+SAVED = "\ufeffMy reviews\r\n\r\n Text ;LABEL;Split\r\nGood; Positive ;TRAIN\r\n;;\r\nNA;NEGATIVE;train\r\n"
+
+
+def test_a_task_as_people_save_it_equals_the_clean_one(tmp_path):
+    (tmp_path / "sentiment.csv").write_text(CLEAN, encoding="utf-8")
+    (tmp_path / "Sentiment.tsv").write_bytes((SAVED + "007;positive;Test\r\nÉté 日本;Negative;test\r\n").encode())
+    assert read_task(tmp_path / "Sentiment.tsv") == read_task(tmp_path / "sentiment.csv")
+    (tmp_path / "bad.csv").write_text(CLEAN + "Fine,positive,dev\n", encoding="utf-8")
+    with pytest.raises(pt.ParascopeError, match="line 6: 'split' is 'dev'"):
+        read_task(tmp_path / "bad.csv")
+
+
+def test_no_text_is_on_both_sides_of_any_split(asker, tmp_path):
+    (tmp_path / "a.csv").write_text(CLEAN + "été   日本,positive,train\n", encoding="utf-8")
+    (tmp_path / "topic.csv").write_text("text,label,split\nGOOD,x,test\nOther,y,test\nKept out,y,train\n")
+    tasks = load_tasks(tmp_path)
+    instruction = {"system": "Be brief.", "prompt": "007", "question": "How?", "answer": "Brief."}
+    questions = training_questions(asker.codec, tasks, ["other"], [instruction])
+    assert {own.key for own in questions} == {text_key("NA")}
+    assert not load_tasks(tmp_path / "topic.csv")[0].held_out
+
+
+def test_the_generated_tasks_are_labelled_rightly_and_share_no_text():
+    tasks = {task.name: task for task in load_tasks()}
+    texts = [item.text for task in tasks.values() for item in task.train + task.test]
+    assert len(set(texts)) == len(texts) > 5000
+    assert all(item.text.endswith("?") == (item.label == "question") for item in tasks["question"].train)
+    assert all(item.label == "past" for item in tasks["tense"].train if item.text.startswith("Did "))
+
+
+@given(st.integers(1, 3), st.integers(1, 9), st.integers(0, 99))
+def test_classification_questions_follow_the_recipe(asker, resamples, window, seed):
+    task = Task.of("colour", [{"text": f"{n} {{x}}", "label": "ab"[n % 2], "split": "train"} for n in range(4)])
+    questions = training_questions(asker.codec, [task], drill=Drill(resamples, window, naming=False), seed=seed)
+    assert len(questions) == 4 * 3 * resamples
+    labels = {text_key(item.text): item.label for item in task.train}
+    for own in questions:
+        assert 1 <= len(own.target) - own.positions[-1] <= 5
+        assert len(own.positions) <= window
+        assert asker.codec.decode(own.answer) == ("Yes" if own.text.endswith(f" {labels[own.key]}?") else "No")
+    assert all(len(own.positions) == 1 for own in questions[::3] + questions[1::3])
+
+
+@given(st.text("abc <|im_end|>", min_size=3, max_size=40), st.integers(0, 99))
+def test_context_answers_are_the_neighbouring_tokens(asker, passage, seed):
+    for own in training_questions(asker.codec, passages=[passage + " xyz"], drill=Drill(window=5), seed=seed):
+        count, is_before = len(own.answer), "before" in own.text or "first" in own.text
+        start = own.positions[0] - count if is_before else own.positions[-1] + 1
+        assert own.answer == own.target[start : start + count]
+        assert f" {count} " in own.text
+
+
+def test_instruction_questions_never_read_the_instruction_itself(asker):
+    rows = load_instructions("builtin", 20)
+    for row, own in zip(rows, training_questions(asker.codec, instructions=rows), strict=True):
+        assert row["system"] in asker.codec.decode(own.target[: own.positions[0]])
+        assert row["answer"].rstrip(".").lower() in row["system"]
+
+
+def test_an_exam_is_balanced_and_reads_the_last_word(asker):
+    rows = [{"text": f"Text {n}!", "label": "abc"[n % 3], "split": "test"} for n in range(13)]
+    exam = Exam.of(asker.codec, Task.of("kind", rows), seen={text_key("text 12!")})
+    assert (sum(entry.is_yes for entry in exam.entries), len(exam.entries), exam.left_out) == (6, 12, 1)
+    assert {asker.codec.decode([own.target[own.positions[0]]]) for _, own in exam.questions()} == {"!"}
+
+
+def test_the_authors_datasets_load_by_name(monkeypatch):
+    def rows(name, split, streaming, **options):
+        return [
+            {"premise": f"{split} {n}", "hypothesis": "So.", "label": n % 4 - 1, "text": f"A {split} passage {n}."}
+            for n in range(8)
+        ]
+
+    monkeypatch.setattr(datasets, "load_dataset", rows)
+    (task,) = load_tasks("stanfordnlp/snli")
+    assert [(own.text, own.label) for own in task.test[:2]] == [("test 1", "yes"), ("test 3", "no")]
+    assert task.question(task.templates(task.test[0])[0], task.test[0], "") == ('Does it follow that "So."?', True)
+    assert load_passages("HuggingFaceFW/fineweb", 2) == ["A train passage 0.", "A train passage 1."]
+    with pytest.raises(pt.ParascopeError, match="no `sentence` column"):
+        load_tasks("stanfordnlp/sst2")

@@ -1,0 +1,152 @@
+import json
+
+import numpy as np
+import pandas as pd
+import peft
+import pytest
+import sklearn.metrics
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from reference import Reference, assert_close
+
+import parascope_tl as pt
+from parascope_tl.analysis.oracle_layers import Budget, Variant, compare_layers
+from parascope_tl.cli import main
+from parascope_tl.oracle import trainer, training, vectors
+from parascope_tl.oracle.evaluation import evaluate
+from parascope_tl.oracle.questions import Drill, training_questions
+from parascope_tl.oracle.tasks import Task
+from parascope_tl.oracle.trainer import Training
+from parascope_tl.oracle.training import Lora, train_oracle
+from parascope_tl.scoring.statistics import auroc_interval
+
+# The last token gives the label away.
+ROWS = [
+    {
+        "text": f"{n} {'xz'[n % 2]}",
+        "label": "ab"[n % 2],
+        "split": "train" if n < 240 else "test",
+        "question": "{label}?",
+    }
+    for n in range(280)
+]
+TASK = Task.of("kind", ROWS)
+
+
+def at_the_last_token(scope):
+    return Drill(window=1, offsets=(len(scope.codec.user_ending) + 1,))
+
+
+def test_an_oracle_learns_what_its_slots_hold_and_not_what_anothers_do(asker, tmp_path):
+    questions = training_questions(asker.codec, [TASK], drill=at_the_last_token(asker))
+    schedule = Training(epochs=3, batch_size=12, rate=5e-3)
+    oracle = train_oracle(asker, questions, tmp_path, layers=[0, 1], lora=Lora(8, 0), training=schedule)
+    scores = evaluate(oracle, [TASK]).by_task.set_index("method")
+    assert scores.accuracy["oracle"] > 0.95
+    assert scores.accuracy["linear probe"] == 1
+    assert scores.accuracy_low["shuffled activations"] < 0.5 < scores.accuracy_high["shuffled activations"]
+
+    plain = peft.PeftModel.from_pretrained(Reference(asker.identity.name).model, tmp_path)
+    tokens = torch.tensor([[5, 6, 7]])
+    assert_close(plain(input_ids=tokens).logits, oracle.adapter.peft(input_ids=tokens).logits)
+    assert json.loads((tmp_path / "ao_config.json").read_text())["act_layer_combinations"] == [[0, 1]]
+    swapped = Task("kind", [], TASK.train[:5] + TASK.test[:4])
+    assert evaluate(pt.Oracle.load(asker, tmp_path), [swapped], baselines=False).left_out == 5
+
+
+@pytest.mark.parametrize("block", [2**29, 300])
+def test_each_text_is_run_once_and_a_stopped_run_resumes_exactly(asker, tmp_path, monkeypatch, block):
+    questions, read = training_questions(asker.codec, [TASK], texts=20, drill=Drill(3, 4)), []
+    capture, save = vectors.capture, trainer._save
+    monkeypatch.setattr(training, "_BLOCK", block)
+    monkeypatch.setattr(vectors, "capture", lambda *args, **more: read.extend(args[1]) or capture(*args, **more))
+
+    def run(name):
+        oracle = train_oracle(asker, questions, tmp_path / name, layers=1, training=Training(batch_size=3, rate=1e-3))
+        return oracle.adapter.peft.state_dict()
+
+    whole = run("whole")
+    assert len(read) == 20
+
+    def save_and_stop(*args):
+        save(*args)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(trainer, "_save", save_and_stop)
+    with pytest.raises(KeyboardInterrupt):
+        run("stopped")
+    with pytest.raises(pt.ParascopeError, match="no finished oracle"):
+        pt.Oracle.load(asker, tmp_path / "stopped")
+    torch.testing.assert_close(run("stopped"), whole, atol=0, rtol=0)
+    with pytest.raises(pt.ParascopeError, match="order is"):
+        train_oracle(asker, questions, tmp_path / "whole", layers=1, order="position")
+
+
+@given(st.lists(st.tuples(st.booleans(), st.integers(0, 4)), min_size=2, max_size=30))
+def test_auroc_equals_scikit_learns(cases):
+    truths, scores = zip(*[*cases, (True, 2), (False, 1)], strict=True)
+    found = auroc_interval(truths, scores, np.arange(len(truths)) // 2)
+    assert found.mean == pytest.approx(sklearn.metrics.roc_auc_score(truths, scores))
+    assert 0 <= found.low <= found.high <= 1
+
+
+def test_ablation_finds_the_one_layer_that_an_oracle_reads(asker, tmp_path, monkeypatch):
+    marks = asker.capture([asker.codec.encode_chat("1 x", reply=False)], "blocks.1.hook_resid_post", at=-3)
+
+    def read_layer_1(oracle, queries, candidates):
+        near = torch.stack([torch.cosine_similarity(own.vectors[1, -1], marks.values[0, 0], dim=0) for own in queries])
+        yes = ((near > near.mean()) == torch.tensor([own.question == "a?" for own in queries])).float()
+        return torch.stack([yes, 1 - yes], dim=1)
+
+    monkeypatch.setattr(pt.Oracle, "score", read_layer_1)
+    study = compare_layers(asker, [TASK], tmp_path, [Variant(3)], budget=Budget(12, 40, 40, 40), lora=Lora(2, 0))
+    drops = study.reliance.set_index("layer")["mean"]
+    assert (drops[0], drops[2]) == (0, 0)
+    assert drops[1] > 0.2
+    assert [value != 0 for value in study.show("kind").props["values"]].count(True) == 1
+
+
+def test_the_oracle_commands(asker, tmp_path, capsys):
+    folder, model = str(tmp_path / "oracle"), ["--model", asker.identity.name]
+    sizes = ["--texts", "2", "--passage-count", "2", "--instruction-count", "2", "--layers", "1", "--rank", "2"]
+    main(["oracle", "train", *model, *sizes, "--out", folder])
+    assert "8 of context, 2 of system prompt" in capsys.readouterr().out
+    ask = ["oracle", "ask", folder, "--text", "The sea.", "Trucks.", "--question", "Why?", "How?", "--layers", "2"]
+    for flags, column, lines in [
+        ([], "answer", 5),
+        (["--candidates", "Yes", "No"], "Yes", 5),
+        (["--samples", "2"], "among_samples", 3),
+    ]:
+        main([*ask, *flags, "--max-tokens", "2"])
+        printed = capsys.readouterr().out.strip().split("\n")
+        assert column in printed[0]
+        assert len(printed) == lines
+    main(["oracle", "eval", folder, "--texts", "4", "--probe-texts", "8", "--out", str(tmp_path / "eval")])
+    groups = pd.read_csv(tmp_path / "eval/results.csv").groupby("group").task.agg(set)
+    assert groups.to_dict() == {
+        "held out": {"topic", "number", "question"},
+        "trained on": {"tense", "sentiment", "gender"},
+    }
+
+
+def test_one_command_trains_everything_that_later_calls_load(trained, asker, llama):
+    acts = asker.capture(list(trained.corpus.documents("test"))[:2], trained.corpus.sites)
+    for decoder in (trained.tae(asker), trained.paragraph_oracle(asker)):
+        assert [len(row) for row in decoder.decode(acts, samples=2)] == [2] * 4
+    assert len(trained.oracle(asker).ask(acts, "What is this about?")) == 4
+    with pytest.raises(pt.ParascopeError, match="cannot be used with"):
+        trained.paragraph_oracle(llama)
+
+
+def test_oracle_parascope_learns_to_write_each_rows_own_paragraph(corpus, llama, tmp_path):
+    from parascope_tl.decoders.oracle import OracleDesign, OracleParaScope
+    from parascope_tl.decoders.oracle_training import train_paragraph_oracle
+
+    design, schedule = OracleDesign(depths=(0, 50, 99), tokens=6), Training(epochs=25, batch_size=16, rate=1e-2)
+    trained = train_paragraph_oracle(corpus, tmp_path, llama, design=design, training=schedule)
+    acts = llama.capture(list(corpus.documents("test")), trained.sites)
+    guesses = OracleParaScope.load(llama, tmp_path).decode(acts, temperature=0, max_tokens=4)
+    assert guesses == trained.decode(acts, temperature=0, max_tokens=4)
+    right = [truth.text.startswith(guess) for truth, (guess,) in zip(acts.paragraphs, guesses, strict=True) if guess]
+    assert sum(right) > 0.7 * len(acts)
