@@ -3,12 +3,13 @@
 Outside `together`, every function here acts as if this process were the only one.
 """
 
+import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from accelerate import PartialState
@@ -67,6 +68,14 @@ def total(tensor: Tensor) -> Tensor:
     summed = tensor.to(state.device, copy=True).contiguous()
     torch.distributed.all_reduce(summed)
     return summed.to(tensor.device)
+
+
+def joined(items: list[Any]) -> list[Any]:
+    """Every process's items, in order. They must be what JSON holds."""
+    own = torch.frombuffer(bytearray(json.dumps(items).encode()), dtype=torch.uint8)
+    sizes = total(torch.nn.functional.one_hot(torch.tensor(rank()), count()) * len(own)).tolist()
+    parts = total(torch.cat([own if n == rank() else own.new_zeros(size) for n, size in enumerate(sizes)]))
+    return [item for part in parts.split(sizes) for item in json.loads(part.numpy().tobytes())]
 
 
 def mean(value: float) -> float:

@@ -1,13 +1,21 @@
 import re
+import shlex
 from pathlib import Path
 
 import nbformat
 import pytest
+import tyro
 from nbclient import NotebookClient
 
+from parascope_tl.commands.options import COMMANDS
 from parascope_tl.defaults import MODEL, SMALL_MODEL
 
 ROOT = Path(__file__).parent.parent
+MANUAL = {
+    str(path.relative_to(ROOT)): path.read_text(encoding="utf-8")
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+}
+PAGES = [name for name, text in MANUAL.items() if "```python" in text]
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("docs/notebooks/*.ipynb")), ids=lambda path: path.name)
@@ -17,10 +25,33 @@ def test_the_notebook_runs(path, tmp_path):
     assert {"text/html", "image/png"} <= shown
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/hooks.md", "docs/paragraph-decoding.md"])
+@pytest.mark.parametrize("page", PAGES)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL))
+    code = "\n".join(re.findall(r"```python\n(.*?)```", MANUAL[page], re.DOTALL))
     names = {}
     exec(code.replace(MODEL, SMALL_MODEL), names)
     assert len(names["acts"]) > 0
+
+
+def test_every_command_in_the_manual_parses_and_every_command_is_in_it():
+    text, scripts = (
+        "\n".join(MANUAL.values()).replace("\\\n", " "),
+        {own.module: name for name, own in COMMANDS.items()},
+    )
+    text = re.sub(r"python experiments/(\w+)\.py", lambda match: f"parascope-tl {scripts[match[1]]}", text)
+    blocks = "\n".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL))
+    lines = re.findall(rf"parascope-tl ({'|'.join(sorted(COMMANDS, key=len, reverse=True))})\b(.*)", blocks)
+    for name, flags in lines:
+        assert isinstance(tyro.cli(COMMANDS[name], args=shlex.split(flags, comments=True)), COMMANDS[name])
+    assert len(lines) > 20
+    assert [name for name in COMMANDS if f"`{name}`" not in MANUAL["docs/reference.md"]] == []
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    for name, text in MANUAL.items():
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            path = (ROOT / name).parent / target if target else ROOT / name
+            assert path.exists(), (name, target)
+            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", own).lower().replace(" ", "-") for own in headings], (name, anchor)

@@ -148,16 +148,15 @@ def test_the_sweep_loads_each_model_once_and_resumes(folder_of, embedder, tmp_pa
     loaded, models = [], [folder_of("llama"), folder_of("qwen3")]
     options = {"embedder": embedder, "sizes": Sizes(8, 3, 12), "max_tokens": 4}
 
-    def sweep(names):
+    def sweep(names, **more):
         load = lambda name: loaded.append(name) or pt.Scope.load(name, device="cpu")  # noqa: E731
-        exact = lambda scope: [Scripted(lambda own, row: own.paragraphs[row.paragraph].text)]  # noqa: E731
-        return model_sweep(names, tmp_path, Nearest(embedder, ["a", "b"]), load=load, decoders=exact, **options)
+        return model_sweep(names, tmp_path, Nearest(embedder, ["a", "b"]), load=load, **options, **more)
 
     first, both = sweep(models[:1]), sweep(models)
     assert loaded == models
     pd.testing.assert_frame_equal(both.samples[: len(first.samples)], first.samples)
-    exact = both.scores.query("method == 'scripted' and score == 'cosine'")
-    assert list(exact["mean"]) == pytest.approx([1, 1])
+    exact = sweep(models, decoders=lambda _: [Scripted(lambda own, row: own.paragraphs[row.paragraph].text)]).scores
+    assert list(exact.query("method == 'scripted' and score == 'cosine'")["mean"]) == pytest.approx([1, 1])
 
 
 def test_norms_are_those_of_each_sites_block(llama):

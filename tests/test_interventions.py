@@ -162,3 +162,16 @@ def test_a_hook_follows_the_device_of_its_tensor(folder_of, family, reference):
     scope = pt.Scope.load(folder_of(family), device="cuda", dtype="float32")
     (found,) = scope.generate([[5, 6]], hooks=[pt.Patch(SITE, at=-1, value=V)], max_tokens=5, **GREEDY)
     assert found.tokens == reference.greedy([5, 6], 5, [(SITE, 1, lambda h: V)])
+
+
+def test_a_hook_point_of_ones_own_acts_as_a_named_one(scope):
+    prompts, value, named = random_tokens(3, 8), vectors(2, 32), "blocks.1.hook_resid_post"
+    settings = {"max_tokens": 5, "temperature": 0}
+    with scope.hook_point("mine", after=scope.model.blocks[1]):
+        acts = scope.capture(prompts, ["mine", named], at=-1)
+        found = scope.generate(prompts, hooks=[pt.Patch("mine", at=-1, value=value)], **settings)
+    assert_close(acts["mine"], acts[named])
+    assert found == scope.generate(prompts, hooks=[pt.Patch(named, at=-1, value=value)], **settings)
+    assert found != scope.generate(prompts, **settings)
+    with pytest.raises(pt.ParascopeError, match="Unknown hook point"):
+        scope.capture(prompts, "mine", at=-1)

@@ -76,6 +76,17 @@ def test_an_exam_is_balanced_and_reads_the_last_word(asker):
     assert {asker.codec.decode([own.target[own.positions[0]]]) for _, own in exam.questions()} == {"!"}
 
 
+def test_a_question_alone_does_not_give_away_a_common_label(asker):
+    rows = [
+        {"text": f"Text {n}", "label": "no" if n < 90 else "yes" if n < 98 else "maybe", "split": "test"}
+        for n in range(100)
+    ]
+    exam = Exam.of(asker.codec, Task.of("kind", rows))
+    answers = [entry.is_yes for entry in exam.entries if entry.asked == "no"]
+    assert len(exam.entries) == 18
+    assert 0.3 < sum(answers) / len(answers) < 0.7
+
+
 def test_the_authors_datasets_load_by_name(monkeypatch):
     def rows(name, split, streaming, **options):
         return [
@@ -88,5 +99,7 @@ def test_the_authors_datasets_load_by_name(monkeypatch):
     assert [(own.text, own.label) for own in task.test[:2]] == [("test 1", "yes"), ("test 3", "no")]
     assert task.question(task.templates(task.test[0])[0], task.test[0], "") == ('Does it follow that "So."?', True)
     assert load_passages("HuggingFaceFW/fineweb", 2) == ["A train passage 0.", "A train passage 1."]
+    with pytest.raises(pt.ParascopeError, match="are numbers"):
+        load_tasks("someone/news")
     with pytest.raises(pt.ParascopeError, match="no `sentence` column"):
         load_tasks("stanfordnlp/sst2")

@@ -23,6 +23,7 @@ from parascope_tl.cli import main
 # One launch runs every command, because starting takes longer than they do.
 WORKER = """
 import json, os, sys, time
+from parascope_tl import processes
 from parascope_tl.cli import main
 from parascope_tl.data import corpus_writer
 if os.environ.get("HANG") and os.environ["RANK"] == "1":
@@ -34,6 +35,8 @@ if os.environ.get("HANG") and os.environ["RANK"] == "1":
     corpus_writer.write_json_lines = hang
 for command in json.load(open(sys.argv[1])):
     main(command)
+with processes.together("cpu"):
+    assert processes.joined(["é"] * processes.rank() + [None]) == [None, "é", None]
 """
 
 

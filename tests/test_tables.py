@@ -83,3 +83,10 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
         scratch.write_text("half")
         raise OSError("disk full")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl"])
+def test_an_endless_line_is_refused_by_number(tmp_path, name):
+    (tmp_path / name).write_text('"prompt"\n' + "x" * (2**24 + 1))
+    with pytest.raises(ParascopeError, match="line 2: it has over 16,777,216"):
+        list(read_table(tmp_path / name, ["prompt"]))

@@ -4,6 +4,8 @@ import pandas as pd
 import pytest
 
 import parascope_tl as pt
+from parascope_tl.commands.oracle_eval import describe_evaluation
+from parascope_tl.oracle.evaluation import Evaluation
 from parascope_tl.viz import plots
 from parascope_tl.viz.report import Report
 from parascope_tl.viz.views import BOUNDARY_MARK, bundle, sample_view, token_view
@@ -61,6 +63,16 @@ def test_a_report_shows_markup_as_text_and_holds_the_bundle_once(shown):
     assert len(report.html()) < 1.5 * len(bundle())
     text = shown(report.html(), views=3)
     assert [text.count(markup) >= 9 for markup in MARKUP] == [True] * len(MARKUP)
+
+
+def test_an_evaluation_shows_markup_as_text(shown):
+    answers = [{"task": text, "entry": n, "is_yes": bool(n), "p_yes": 0.4} for text in MARKUP for n in (0, 1)]
+    evaluation = Evaluation(pd.DataFrame(answers).assign(group="held out", method="oracle", paraphrase=0))
+    report = Report("Oracle")
+    describe_evaluation(report, evaluation)
+    for page in (evaluation._repr_html_(), report.html()):
+        text = shown(page, views=0)
+        assert all(markup in text for markup in MARKUP)
 
 
 def test_scores_must_match_the_tokens():

@@ -49,9 +49,11 @@ def test_watching_changes_no_token_and_forecasts_come_first(writer, embedder):
 
 def test_a_callback_stops_before_the_paragraph(writer, embedder):
     (whole,) = writer.write("The sea", **SETTINGS)
-    stop = near(whole.paragraphs[1].text, embedder, threshold=0.99999)
-    watched = pt.watch(writer, "The sea", PreviousParagraph(), callback=stop, show=None, embedder=embedder, **SETTINGS)
-    assert watched.document.finish == "stopped", (watched.forecasts.text, whole.paragraphs)
+    stop, topics = near("Monster trucks", embedder, threshold=0.99999), iter(["tea", "the sea", "Monster trucks"])
+    decoder = PreviousParagraph()
+    decoder.guess = lambda acts, **settings: [[next(topics)]]
+    watched = pt.watch(writer, "The sea", decoder, callback=stop, show=None, embedder=embedder, **SETTINGS)
+    assert watched.document.finish == "stopped"
     assert watched.document.tokens == whole.tokens[: whole.paragraphs[2].boundary + 1]
     assert list(watched.forecasts.truth.isna()) == [False, False, True]
     assert not stop(Forecast(0, "Something else entirely"))

@@ -74,7 +74,7 @@ def model_sweep(
     """Each model answers the same prompts and gets its own probes. All share the autoencoder, which may be a
     function that makes it from the first model and its corpus. `decoders` gives further ones for a model.
 
-    Only one model is in memory at a time, and a finished one is not loaded again.
+    Only one model is in memory at a time, and without `decoders` a finished one is not loaded again.
     """
     names = [Path(model).name for model in models]
     if not names or len(set(names)) < len(names):
@@ -90,7 +90,7 @@ def model_sweep(
     if not isinstance(autoencoder, Autoencoder):
         autoencoder = autoencoder(first := load(models[0]), corpus_of(first, names[0]))
         del first
-    made_from = [autoencoder.identity, embedder.name, sizes, chat, settings, getattr(decoders, "__qualname__", None)]
+    made_from = [autoencoder.identity, embedder.name, sizes, chat, settings]
 
     def study(model: str, name: str) -> pd.DataFrame:
         gc.collect()  # the last model is freed only once its reference cycles are
@@ -106,5 +106,10 @@ def model_sweep(
         decoded = decode_all(with_shuffled(methods), held_out_rows(scope, corpus, methods, None), **settings)
         return decoded.join(score_table(decoded, embedder, specificity=True)).assign(model=name)
 
-    tables = [cache.table([own[0], made_from], partial(study, *own)) for own in zip(models, names, strict=True)]
+    tables = []
+    for model, name in zip(models, names, strict=True):
+        # Nothing tells when further decoders have changed, and a folder's weights can change under one name.
+        stamps = sorted((path.name, path.stat().st_mtime_ns) for path in Path(model).glob("*"))
+        run = partial(study, model, name)
+        tables.append(run() if decoders else cache.table([model, stamps, made_from], run))
     return Sweep(pd.concat(tables, ignore_index=True))

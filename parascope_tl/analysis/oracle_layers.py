@@ -105,8 +105,8 @@ def compare_layers(
     """Train and test each variant in `folder`, where a stopped run resumes. Each also trains on `also`."""
     variants, budget, cache = variants or standard_variants(), budget or Budget(), Cache(Path(folder) / ".cache")
     trained = [task for task in tasks if task.train and not task.held_out]
-    if not trained:
-        raise ParascopeError("Every task is held out or has no training rows. Give one to train on.")
+    if not any(task.test for task in trained):
+        raise ParascopeError("Give a task that is not held out, and has both training and test rows.")
     lessons = {
         own: [*_lessons(scope, tasks, len(trained), own, budget, drill or Drill(window=4), seed), *also]
         for own in variants
@@ -127,15 +127,18 @@ def compare_layers(
         return Exam.of(scope.codec, task, texts, window=window, seed=seed)
 
     tested = [task for task in tasks if task.test]
-    oracles, answers = {}, []
+    for task in tested:
+        exam(task)  # refuse one that cannot be set before any training
+    # One rate for all, or a larger Ns could be trained at another.
+    oracles, answers, rate = {}, [], rate or usual_rate(min(map(len, lessons.values())))
     for variant in variants:
         layers = variant.layers or [best_single_layer(vectors, trained, probe_texts, seed)]
-        training = Training(batch_size=batch_size, rate=rate or usual_rate(len(lessons[variant])), seed=seed)
+        training = Training(batch_size=batch_size, rate=rate, seed=seed)
         own_folder = Path(folder) / variant.name.replace(",", "").replace(" ", "-")
         options = {"order": variant.order or "layer", "lora": lora, "training": training, "vectors": shared}
         oracle = train_oracle(scope, lessons[variant], own_folder, layers=layers, **options)  # type: ignore[arg-type]
         is_main = variant == variants[0]
-        for task in trained if variant.order else tested:
+        for task in [own for own in tested if own in trained or not variant.order]:
             own = exam(task, _ORDER_WINDOW if variant.order else 1)
             table = cache.table([oracle.config, own, is_main], partial(oracle_answers, oracle, own, vectors, is_main))
             answers.append(table.assign(method=table.method.replace({ORACLE: variant.name})))

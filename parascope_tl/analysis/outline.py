@@ -79,7 +79,7 @@ def outline_study(
     """Fit a probe to the outlines' embeddings, and decode the test documents' with it and with `decoders`."""
     require_positive(train_documents=train_documents, test_documents=test_documents, outline_tokens=outline_tokens)
     corpus.require_unseen(autoencoder.held_out, "The autoencoder")
-    encoder, embedder, sites = autoencoder.encoder, embedder or Embedder(), default_sites(corpus)
+    encoder, embedder, sites = autoencoder.encoder, embedder or Embedder(), default_sites(corpus.sites)
     counts: dict[Split, int] = {
         "train": train_documents,
         "validation": -(-train_documents // 8),

@@ -6,22 +6,20 @@ from ..data.writing_prompts import builtin_prompts
 from ..decoders.baselines import AutoDecoded
 from ..decoders.trained import Trained
 from ..errors import require_positive
-from ..scoring.cosine import Embedder
 from ..scoring.planning import MIN_TOKENS
 from ..viz.report import Report
-from .choosing import check_decoder, load_decoder
-from .common import experiment, load_scope, sampling_of
+from .choosing import load_decoding
+from .common import experiment, sampling_of
 from .options import CheatSweep
 from .report import scores_by_method
 
 
 def run(options: CheatSweep) -> None:
-    check_decoder(options)
     require_positive(documents=options.documents, cheats=min(options.cheats, default=0))
     sampling, trained = sampling_of(options), Trained(options.trained) if options.trained else None
     with experiment(options) as output:
-        scope = load_scope(options, options.model, trained.corpus.boundary if trained else "paragraph")
-        decoders, embedder = [load_decoder(options, scope)], Embedder(options.embedder, options.device)
+        scope, decoder, embedder = load_decoding(options)
+        decoders = [decoder]
         if trained:
             decoders.append(AutoDecoded(trained.autoencoder(scope)))
             acts = held_out_rows(scope, trained.corpus, decoders, options.documents)
@@ -33,7 +31,7 @@ def run(options: CheatSweep) -> None:
             acts = scope.write_and_capture(prompts, decoders[0].sites, chat=options.chat, **writing)[1]
         curve = cheat_sweep(scope, acts, options.cheats, decoders=decoders, embedder=embedder, **sampling)
         print(curve)
-        report = Report(f"How many true tokens is a decoder of {options.model} worth?")
+        report = Report(f"How many true tokens is a decoder of {scope.identity.name} worth?")
         report.section(
             "The cheat-k curve",
             f"For paragraphs of at least {MIN_TOKENS} tokens, a blank prompt gets the first k, and the model writes "

@@ -4,31 +4,32 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from .. import defaults
 from ..analysis.topic_pairs import TopicPair, builtin_pairs, read_pairs
 from ..decoders.base import Decoder
 from ..decoders.continuation import Continuation
 from ..decoders.trained import Trained
 from ..errors import ParascopeError, require_positive
 from ..lens.scope import Scope
+from ..scoring.cosine import Embedder, require_independent
 from . import paragraph_decoding
+from .common import load_scope
 from .options import Decoding, FromTrained, OnPairs, ParagraphDecoding
 
 
-def check_decoder(options: Decoding) -> None:
-    """Before the model is loaded."""
-    if options.trained:
-        Trained(options.trained)
-    elif options.decoder != "continuation":
-        raise ParascopeError(
-            f"The {options.decoder} decoder must be trained. Give --trained, from `parascope-tl train`."
-        )
-
-
-def load_decoder(options: Decoding, scope: Scope) -> Decoder:
-    if options.decoder == "continuation" or options.trained is None:
-        return Continuation(scope)
+def load_decoding(options: Decoding) -> tuple[Scope, Decoder, Embedder]:
+    """The model, the decoder and the scoring embedder. A trained folder brings its own model and boundary rule."""
+    if not options.trained:
+        if options.decoder not in (None, "continuation"):
+            raise ParascopeError(f"{options.decoder} must be trained. Give --trained, from `parascope-tl train`.")
+        scope = load_scope(options, options.model or defaults.MODEL)
+        return scope, Continuation(scope), Embedder(options.embedder, options.device)
     trained = Trained(options.trained)
-    return trained.tae(scope) if options.decoder == "tae" else trained.paragraph_oracle(scope)
+    require_independent(options.embedder, trained.probe.origin.encoder)
+    scope = load_scope(options, options.model or trained.corpus.model.name, trained.corpus.boundary)
+    kinds = {"continuation": Continuation, "tae": trained.tae, "oracle": trained.paragraph_oracle}
+    decoder: Any = kinds[options.decoder or "tae"]
+    return scope, decoder(scope), Embedder(options.embedder, options.device)
 
 
 def open_trained(options: FromTrained, folder: Path) -> Trained:

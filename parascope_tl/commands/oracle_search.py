@@ -3,7 +3,7 @@
 from ..analysis.oracle_search import BASE, search_designs
 from ..analysis.results import paired_differences
 from ..decoders.oracle import OracleDesign
-from ..scoring.cosine import Embedder
+from ..scoring.cosine import Embedder, require_independent
 from ..scoring.statistics import summarise
 from ..viz import plots
 from ..viz.report import Report, with_intervals
@@ -15,6 +15,7 @@ from .options import OracleSearch
 def run(options: OracleSearch) -> None:
     with experiment(options) as output:
         trained = open_trained(options, output.folder)
+        require_independent(options.embedder, trained.probe.origin.encoder)
         scope = load_scope(options, options.model or trained.corpus.model.name, trained.corpus.boundary)
         samples = search_designs(
             scope,

@@ -1,30 +1,28 @@
 """`parascope-tl plan-transplant` and experiments/plan_transplant.py."""
 
 from ..analysis.transplant import plan_transplant
-from ..scoring.cosine import Embedder
 from ..viz.report import Report, with_intervals
-from .choosing import check_decoder, choose_pairs, load_decoder
-from .common import experiment, load_scope, sampling_of
+from .choosing import choose_pairs, load_decoding
+from .common import experiment, sampling_of
 from .options import PlanTransplant
 
 
 def run(options: PlanTransplant) -> None:
-    check_decoder(options)
     pairs, sampling = choose_pairs(options), sampling_of(options)
     with experiment(options) as output:
-        scope = load_scope(options, options.model)
+        scope, decoder, embedder = load_decoding(options)
         result = plan_transplant(
             scope,
             pairs,
-            decoder=load_decoder(options, scope),
-            embedder=Embedder(options.embedder, options.device),
+            decoder=decoder,
+            embedder=embedder,
             ranges=options.ranges,
             reference_tokens=options.reference_tokens,
             chat=options.chat,
             **sampling,
         )
         print(result)
-        report, effects = Report(f"Transplanting a plan within {options.model}"), result.effects
+        report, effects = Report(f"Transplanting a plan within {scope.identity.name}"), result.effects
         report.section(
             "Does the paragraph follow the transplant?",
             "Two prompts share a first paragraph and ask for different second ones. At the token before the second, "

@@ -12,6 +12,7 @@ from ..decoders.autoencoder import Autoencoder
 from ..decoders.oracle import OracleParaScope
 from ..lens.scope import Scope
 from ..maps.examples import Encoder
+from ..maps.fitting import default_sites
 from ..maps.probe import Probe
 from ..oracle.config import layers_at, sites_of
 from .autoencoder import make_autoencoder
@@ -51,7 +52,10 @@ def train_decoders(
     print("Autoencoder")
     autoencoder = autoencoder or make_autoencoder(options, corpus, folder / trained.AUTOENCODER)
     print("Probes")
-    probe = _probe(options, corpus, autoencoder.encoder, None, folder / trained.PROBE)
+    sites = scope.sites(options.sites) + scope.sites() * options.keep_stream if options.sites else corpus.sites
+    probe = _probe(
+        options, corpus, autoencoder.encoder, default_sites(list(dict.fromkeys(sites))), folder / trained.PROBE
+    )
     context_probe = _probe(options, corpus, autoencoder.encoder, [], folder / trained.CONTEXT_PROBE)
     oracle = None
     if with_oracle:
@@ -61,11 +65,11 @@ def train_decoders(
 
 
 def _probe(
-    options: ParagraphDecoding | TrainAll, corpus: Corpus, encoder: Encoder, sites: list[str] | None, path: Path
+    options: ParagraphDecoding | TrainAll, corpus: Corpus, encoder: Encoder, sites: list[str], path: Path
 ) -> Probe:
     probe = Probe.load(path) if path.exists() else None
-    fitted = (probe.origin.corpus, probe.origin.encoder, probe.origin.fit["solver"]) if probe else None
+    fitted = (probe.origin.corpus, probe.sites, probe.origin.encoder, probe.origin.fit["solver"]) if probe else None
     processes.wait()
-    if fitted != (corpus.digest, encoder.name, options.solver):
+    if fitted != (corpus.digest, sites, encoder.name, options.solver):
         make_probe(options, corpus, encoder, sites, path)
     return Probe.load(path)  # always from the file, so that a resumed run has the very same

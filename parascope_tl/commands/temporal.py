@@ -1,25 +1,23 @@
 """`parascope-tl temporal` and experiments/temporal.py."""
 
 from ..analysis.temporal import temporal_scan
-from ..scoring.cosine import Embedder
 from ..viz.report import Report, with_intervals
-from .choosing import check_decoder, choose_pairs, load_decoder
-from .common import experiment, load_scope, sampling_of
+from .choosing import choose_pairs, load_decoding
+from .common import experiment, sampling_of
 from .options import Temporal
 
 _SHOWN = 4
 
 
 def run(options: Temporal) -> None:
-    check_decoder(options)
     pairs, sampling = choose_pairs(options), sampling_of(options)
     with experiment(options) as output:
-        scope = load_scope(options, options.model)
+        scope, decoder, embedder = load_decoding(options)
         scan = temporal_scan(
             scope,
             pairs,
-            decoder=load_decoder(options, scope),
-            embedder=Embedder(options.embedder, options.device),
+            decoder=decoder,
+            embedder=embedder,
             reach=options.reach,
             step=options.step,
             replace_token=options.replace,
@@ -28,7 +26,7 @@ def run(options: Temporal) -> None:
             **sampling,
         )
         print(scan)
-        report = Report(f"When does {options.model} hold the next topic?")
+        report = Report(f"When does {scope.identity.name} hold the next topic?")
         report.section(
             "Decoding at each token around the boundary",
             "Each document has a paragraph on one topic and then one on another, as its prompt asks. The activations "

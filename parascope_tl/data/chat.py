@@ -20,7 +20,7 @@ from ..lens.scope import Scope
 Parsed = TypeVar("Parsed")
 Replies = Iterator[tuple[str, str | None]]
 
-_LOCAL_CHUNK = 256
+_CHUNK = 256
 _log = logging.getLogger(__name__)
 
 
@@ -69,8 +69,8 @@ class LocalChat(ChatModel):
         if too_long := tokens.keys() - set(fitting):
             _log.warning("%d prompts do not fit the chat model's context, and count as failed.", len(too_long))
         yield from ((prompt, None) for prompt in too_long)
-        for start in range(0, len(fitting), _LOCAL_CHUNK):
-            chunk = fitting[start : start + _LOCAL_CHUNK]
+        for start in range(0, len(fitting), _CHUNK):
+            chunk = fitting[start : start + _CHUNK]
             replies = self.scope.generate([tokens[prompt] for prompt in chunk], max_tokens=max_tokens, temperature=0.0)
             yield from zip(chunk, (reply.text for reply in replies), strict=True)
 
@@ -100,6 +100,16 @@ class ServerChat(ChatModel):
         self._client = openai.OpenAI(base_url=url, api_key=key, max_retries=retries, timeout=timeout)
 
     def _replies(self, prompts: Sequence[str], max_tokens: int) -> Replies:
+        if processes.count() == 1:
+            yield from self._own_replies(prompts, max_tokens)
+            return
+        # Each is asked once, so that every process has the same replies and the same failures.
+        for start in range(0, len(prompts), _CHUNK):
+            yield from processes.joined(
+                list(self._own_replies(processes.share(prompts[start : start + _CHUNK]), max_tokens))
+            )
+
+    def _own_replies(self, prompts: Sequence[str], max_tokens: int) -> Replies:
         pool = ThreadPoolExecutor(self.concurrency)
         try:
             futures = {pool.submit(self._reply, prompt, max_tokens): prompt for prompt in prompts}

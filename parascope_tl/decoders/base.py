@@ -47,6 +47,11 @@ def blank_prompt(scope: Scope, blank: str = BLANK) -> list[int]:
     return [scope.codec.start, *scope.codec.encode_part(blank)]
 
 
+def slot_prompt(scope: Scope, slots: int) -> list[int]:
+    """Positions 1 to `slots` are for injected vectors."""
+    return [scope.codec.start, *scope.codec.encode_part(" ?")[-1:] * slots, *scope.codec.encode_part("\n")]
+
+
 def sample_paragraphs(
     scope: Scope, prompts: Sequence[Sequence[int]], hooks: Sequence[Hook] = (), seed: int = 0, **settings: Any
 ) -> list[Generation]:

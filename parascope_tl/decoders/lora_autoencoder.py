@@ -22,7 +22,7 @@ from ..oracle.jobs import training_job
 from ..oracle.trainer import Example, Training, train
 from ..scoring.cosine import Embedder
 from .autoencoder import Autoencoder
-from .base import write_paragraphs
+from .base import slot_prompt, write_paragraphs
 from .projection import Projection
 from .training_rows import answer_tokens, embeddings_of, training_rows
 
@@ -46,8 +46,7 @@ class LoraAutoencoder(Autoencoder):
     def __init__(self, encoder: Embedder, adapter: Adapter, projection: Projection, design: Design) -> None:
         self.encoder, self.adapter, self.design = encoder, adapter, design
         self.projection = projection.to(adapter.scope.runner.device)
-        codec = adapter.scope.codec
-        self.prompt = [codec.start, *codec.encode_part(" ?")[-1:] * design.slots, *codec.encode_part("\n")]
+        self.prompt = slot_prompt(adapter.scope, design.slots)
         self.record: dict[str, Any] = {}
         """How it was trained."""
 

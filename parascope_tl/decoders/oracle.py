@@ -22,7 +22,7 @@ from ..maps.normaliser import Normaliser
 from ..maps.probe import Probe, features_of
 from ..oracle.adapter import Adapter
 from ..oracle.config import layers_at, sites_of
-from .base import Decoder, write_paragraphs
+from .base import Decoder, slot_prompt, write_paragraphs
 from .lora_autoencoder import Design as AutoencoderDesign
 from .projection import Projection
 
@@ -78,8 +78,7 @@ class OracleParaScope(Decoder):
     def __init__(self, adapter: Adapter, slots: Slots, probe: Probe | None) -> None:
         self.adapter, self.slots, self.probe = adapter, slots.to(adapter.scope.runner.device), probe
         self.sites = list(dict.fromkeys([*slots.sites, *(probe.sites if probe else ())]))
-        codec = adapter.scope.codec
-        self.prompt = [codec.start, *codec.encode_part(" ?")[-1:] * slots.count, *codec.encode_part("\n")]
+        self.prompt = slot_prompt(adapter.scope, slots.count)
         self.held_out = 1.0
         """The test share of the corpus that it was trained on."""
         self.record: dict[str, Any] = {}

@@ -24,7 +24,8 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 _LINES_ABOVE_HEADER = 20
-_LONGEST_CELL = 2**24
+_LONGEST_LINE = 2**24
+_LARGEST_JSON_LIST = 2**30
 
 
 def read_table(
@@ -100,11 +101,22 @@ def _records(path: Path, required: Sequence[str]) -> Located:
         if suffix in (".jsonl", ".ndjson", ".json"):
             yield from _json(path, file, required[0])
         elif suffix in (".txt", "") and len(required) == 1:
-            yield from ((f"line {number}", {required[0]: line}) for number, line in enumerate(file, start=1))
+            yield from (
+                (f"line {number}", {required[0]: line}) for number, line in enumerate(_lines(path, file), start=1)
+            )
         elif suffix in (".csv", ".tsv", ".txt", ""):
             yield from _delimited(path, file, required)
         else:
             raise ParascopeError(f"Cannot read {path}. Save it as .csv, .tsv, .jsonl, .json, .parquet or .txt.")
+
+
+def _lines(path: Path, file: TextIO) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE + 1), ""), start=1):
+        if len(line) > _LONGEST_LINE:
+            raise ParascopeError(
+                f"{path}, line {number}: it has over {_LONGEST_LINE:,} characters. Put one row on a line."
+            )
+        yield line
 
 
 def _parquet(path: Path) -> Located:
@@ -128,17 +140,23 @@ def _json(path: Path, file: TextIO, first_column: str) -> Located:
 
     is_list = file.read(4096).lstrip().startswith("[")
     file.seek(0)
-    items = ((f"line {n}", parse(line.rstrip(), n)) for n, line in enumerate(file, start=1) if line.strip())
+    items = (
+        (f"line {n}", parse(line.rstrip(), n)) for n, line in enumerate(_lines(path, file), start=1) if line.strip()
+    )
     if is_list:
+        if path.stat().st_size > _LARGEST_JSON_LIST:
+            raise ParascopeError(f"{path} is one JSON list of over 1 GB, which must be read whole. Use JSON Lines.")
         items = ((f"item {n}", item) for n, item in enumerate(parse(file.read(), 1), start=1))
     return ((place, item if isinstance(item, dict) else {first_column: item}) for place, item in items)
 
 
 def _delimited(path: Path, file: TextIO, required: Sequence[str]) -> Located:
-    csv.field_size_limit(_LONGEST_CELL)
-    skipped, separator = _find_header(path, list(islice(file, _LINES_ABOVE_HEADER)), required)
+    csv.field_size_limit(_LONGEST_LINE)
+    skipped, separator = _find_header(path, list(islice(_lines(path, file), _LINES_ABOVE_HEADER)), required)
     file.seek(0)
-    reader = csv.reader(islice(file, skipped, None), delimiter=separator, strict=True, skipinitialspace=True)
+    reader = csv.reader(
+        islice(_lines(path, file), skipped, None), delimiter=separator, strict=True, skipinitialspace=True
+    )
     header = [name.strip() for name in next(reader)]
     if repeated := {name for name in header if name and header.count(name) > 1}:
         raise ParascopeError(f"{path}, line {skipped + 1}: two columns are called {min(repeated)!r}. Rename one.")

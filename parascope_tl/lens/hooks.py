@@ -106,10 +106,13 @@ def to_lens_hooks(
 
 
 @contextmanager
-def attached(model: Any, point: Any, site: str, function: Callable[..., Any]) -> Iterator[None]:
+def attached(model: Any, point: Any, site: str, function: Callable[..., Any], is_ours: bool) -> Iterator[None]:
     """Keep one hook on a hook point. Only that hook comes off again, whatever else was added meanwhile."""
     try:
-        model.add_hook(point.name, function)
+        if is_ours:  # the model does not know its name
+            point.add_hook(function)
+        else:
+            model.add_hook(point.name, function)
     except (AssertionError, ValueError) as error:
         raise ParascopeError(f"{site} is switched off in TransformerLens: {error}") from error
     handle = point.fwd_hooks[-1]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from jaxtyping import Bool
 from torch import Tensor, nn
+from transformer_lens.hook_points import HookPoint
 
 from . import wiring
 from .fixed_steps import FixedSteps
@@ -18,7 +19,7 @@ from .kernels import attention_for_changing_shapes, fast_kernels
 from .model_classes import ModelClass
 from .positions import Frame
 from .session import Session
-from .twin import Twin
+from .twin import Twin, through
 
 
 class Runner:
@@ -29,6 +30,7 @@ class Runner:
         self._positioned: list[PositionedHook] = []
         self.frame: Frame | None = None
         self.in_own_pass = False
+        self._own_points: dict[str, nn.Module] = {}
         self._parts: list[Any] = []
         self.modules: list[nn.Module] = []
         self.twin: Twin | None = None
@@ -55,10 +57,34 @@ class Runner:
                     self._check_sublayers(site)
                     self._positioned.append(function)
                     stack.callback(self._positioned.remove, function)
-                stack.enter_context(attached(self.model, self.points[site], site, function))
+                stack.enter_context(attached(self.model, self.points[site], site, function, site in self._own_points))
             for handle in self.backend.watch_calls(self._note_direct_call):
                 stack.enter_context(handle)
             yield
+
+    @contextmanager
+    def own_point(self, name: str, after: nn.Module) -> Iterator[None]:
+        if name in self.points.by_name:
+            raise ParascopeError(f"There is already a hook point called {name!r}. Choose another name.")
+        if after not in _walk([self.model, self.backend.root]):
+            raise ParascopeError(
+                f"This {type(after).__name__} is not a module of the model. Take one from scope.model."
+            )
+        point = HookPoint()
+        point.name = name
+
+        def relay(module: nn.Module, args: tuple, output: Any) -> Any:
+            return through(point, output)
+
+        with ExitStack() as stack, after.register_forward_hook(relay):
+            self._own_points[name] = point
+            stack.callback(self._name_points)
+            stack.callback(self._own_points.pop, name)
+            self._name_points()
+            yield
+
+    def _name_points(self) -> None:
+        self.points.by_name = {**self.model.hook_dict, **self._own_points}
 
     @contextmanager
     def session(
@@ -133,7 +159,7 @@ class Runner:
         if len(parts) == len(self._parts) and all(map(operator.is_, parts, self._parts)):
             return
         self.keep_steps(None)
-        self.points.by_name = self.model.hook_dict
+        self._name_points()
         self.twin = wiring.faithful_twin(self.backend, self.points)
         plain = self.twin.model if self.twin else self.backend.root if self.backend.is_plain else None
         self.takes_own_masks = plain is not None and wiring.takes_own_masks(self.backend, plain)

@@ -7,9 +7,11 @@ from typing import Any, Self
 
 import einops
 import torch
+from torch import nn
 from transformer_lens.model_bridge import TransformerBridge
 from transformers import AutoTokenizer
 
+from .. import processes
 from ..defaults import MODEL
 from ..errors import ParascopeError, loading, require_positive
 from . import inputs as checked
@@ -98,6 +100,12 @@ class Scope:
         with self.runner.hooked(hooks):
             yield self
 
+    @contextmanager
+    def hook_point(self, name: str, after: nn.Module) -> Iterator[Self]:
+        """Inside the block, `name` is a site: the output of this module of the model, or the first of several."""
+        with self.runner.own_point(name, after):
+            yield self
+
     def generate(
         self, prompts: Inputs, *, hooks: Sequence[Hook] = (), alike: Sequence[int] | None = None, **settings: Any
     ) -> list[Generation]:
@@ -128,7 +136,8 @@ class Scope:
         if settings.get("samples", 1) != 1 or "hooks" in settings or any(map(has_key_axis, names)):
             raise ParascopeError("For several samples, hooks or attention patterns, call write and then capture.")
         recorder = BoundaryRecorder(names, self.boundary)
-        documents = self._write(prompts, chat, (), settings, recorder)
+        # Several processes share the writing, and then every boundary is captured as a late one.
+        documents = self._write(prompts, chat, (), settings, recorder if processes.count() == 1 else None)
         rows = [row for index, own in enumerate(documents) for row in checked.boundary_rows(index, own)]
         keys = [(row.document, row.position + 1 - documents[row.document].prompt_length) for row in rows]
         # A paragraph that opens with a character split over tokens is recognised too late to be recorded.

@@ -28,6 +28,11 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
     return {_plain_name(name): tensor for name, tensor in named}
 
 
+def through(point: nn.Module, output: Any) -> Any:
+    """A module's output once it, or the first of several, has passed a hook point."""
+    return (point(output[0]), *output[1:]) if isinstance(output, tuple) else point(output)
+
+
 class Twin:
     def __init__(self, bridge: Any) -> None:
         bridged = bridge.original_model
@@ -85,7 +90,7 @@ class Twin:
             return args, kwargs | {"hidden_states": point(kwargs["hidden_states"])}
 
         def after(module: nn.Module, args: tuple, output: Any) -> Any:
-            return (point(output[0]), *output[1:]) if isinstance(output, tuple) else point(output)
+            return through(point, output)
 
         module, side = self._relays[place]
         if side == "hook_in":

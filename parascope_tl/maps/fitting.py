@@ -40,7 +40,7 @@ def fit_probe(
     """
     if solver not in ("ridge", "adam", "mlp") or not penalties:
         raise ParascopeError(f"Cannot fit with {solver!r}. Use 'ridge' with at least one penalty, 'adam' or 'mlp'.")
-    sites = default_sites(corpus) if sites is None else sites
+    sites = default_sites(corpus.sites) if sites is None else sites
     train, validation = (corpus_chunks(corpus, split, encoder, sites) for split in ("train", "validation"))
     origin = Origin(corpus.model, list(sites), encoder.name, corpus.digest, corpus.settings["test"])
     truncated = _embed_shards(corpus, encoder)
@@ -56,8 +56,8 @@ def fit_probe(
     return probe
 
 
-def default_sites(corpus: Corpus) -> list[str]:
-    return [site for site in corpus.sites if site.endswith(SUBLAYER_OUTPUTS)] or corpus.sites
+def default_sites(stored: list[str]) -> list[str]:
+    return [site for site in stored if site.endswith(SUBLAYER_OUTPUTS)] or stored
 
 
 def _embed_shards(corpus: Corpus, encoder: Encoder) -> int:

@@ -1,6 +1,5 @@
 """What else answers an exam: a linear probe on the same vectors, and the base model reading the text."""
 
-import random
 from collections.abc import Sequence
 
 import einops
@@ -71,7 +70,7 @@ def best_single_layer(vectors: TargetVectors, tasks: Sequence[Task], texts: int,
 
 def probe_rows(task: Task, texts: int, seed: int) -> list[Item]:
     """The rows that an oracle with this seed trains on first."""
-    return random.Random(f"{seed} {task.name}").sample(task.train, len(task.train))[:texts]
+    return task.training_rows(task.rng(seed))[:texts]
 
 
 def _features(vectors: TargetVectors, layers: Sequence[int], questions: Sequence[Question]) -> np.ndarray:

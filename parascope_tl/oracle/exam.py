@@ -1,9 +1,10 @@
 """The yes/no questions on which an oracle and its controls are tested."""
 
 import random
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import count, cycle
 from typing import Self
 
 import pandas as pd
@@ -41,10 +42,13 @@ class Exam:
         require_positive(texts=texts, window=window)
         rng, labels = random.Random(f"{seed} exam {task.name}"), task.labels
         unseen = [item for item in task.test if text_key(item.text) not in seen]
-        if len(unseen) < 2:
-            raise ParascopeError(f"The task {task.name!r} has {len(unseen)} unseen test rows. It needs two or more.")
+        items = _evened(rng.sample(unseen, len(unseen)))[:texts]
+        if len(items) < 2:
+            raise ParascopeError(f"The task {task.name!r} needs two or more unseen test texts, with different labels.")
         turns, entries = {label: cycle([True, False]) for label in labels}, []
-        for item in rng.sample(unseen, len(unseen))[:texts]:
+        # A wrong label is as common as it is a right one.
+        labels = common if len(set(common := [item.label for item in items])) > 1 else labels
+        for item in items:
             asked = item.label if next(turns[item.label]) else other_label(labels, item.label, rng)
             worded = [task.question(template, item, asked) for template in task.templates(item)[:PARAPHRASES]]
             questions = [at_the_end(codec, task, item, window, text) for text, _ in worded]
@@ -61,6 +65,13 @@ class Exam:
         table = pd.DataFrame(rows, columns=["entry", "text", "question", "is_yes"])
         paraphrase = table.groupby("entry").cumcount()
         return table.assign(paraphrase=paraphrase, p_yes=p_yes, task=self.task.name, method=method)
+
+
+def _evened(items: Sequence[Item]) -> list[Item]:
+    """No label has more than the second commonest, since a question about a dominant one would answer itself."""
+    most = sorted([0, 0, *Counter(item.label for item in items).values()])[-2]
+    places = defaultdict[str, count](count)
+    return [item for item in items if next(places[item.label]) < most]
 
 
 def at_the_end(codec: Codec, task: Task, item: Item, window: int = 1, question: str = "") -> Question:

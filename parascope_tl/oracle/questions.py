@@ -24,6 +24,8 @@ class Question:
     answer: tuple[int, ...]
     key: str = ""
     """Of the target's text, so that an evaluation can leave out what was trained on."""
+    bundle: tuple[str, int] | None = None
+    """Questions with the same bundle are trained on together. Its first part names their texts."""
 
 
 @dataclass(frozen=True)
@@ -60,10 +62,10 @@ def training_questions(
     drill = drill or Drill()
     tested, questions = keys_of_test_texts(tasks), list[Question]()
     for task in tasks:
-        rng, labels = random.Random(f"{seed} {task.name}"), task.labels
-        unseen = [] if task.held_out else [item for item in task.train if text_key(item.text) not in tested]
-        for item in rng.sample(unseen, len(unseen))[:texts]:
-            questions += _classification(codec, task, labels, item, drill, rng)
+        rng, labels = task.rng(seed), task.labels
+        rows = [] if task.held_out else [item for item in task.training_rows(rng) if text_key(item.text) not in tested]
+        for items in _contrasts(rows[:texts]):
+            questions += _classification(codec, task, labels, items, drill, rng)
     rng = random.Random(seed)
     for passage in (own for own in passages if text_key(own) not in tested):
         questions += _context_prediction(codec, passage, per_passage, drill.window, rng)
@@ -85,24 +87,46 @@ def other_label(labels: Sequence[str], label: str, rng: random.Random) -> str:
     return rng.choice([own for own in labels if own != label])
 
 
+def _contrasts(items: Sequence[Item]) -> Iterator[list[Item]]:
+    """The items in twos with different labels, and alone where no partner is left."""
+    waiting: list[Item] = []
+    for item in items:
+        if waiting and waiting[-1].label != item.label:
+            yield [waiting.pop(), item]
+        else:
+            waiting.append(item)
+    yield from ([item] for item in waiting)
+
+
 def _classification(
-    codec: Codec, task: Task, labels: Sequence[str], item: Item, drill: Drill, rng: random.Random
+    codec: Codec, task: Task, labels: Sequence[str], items: Sequence[Item], drill: Drill, rng: random.Random
 ) -> Iterator[Question]:
-    """Two questions on one token and one on a window. The two have opposite answers, so only the token decides."""
-    target, templates = as_user_turn(codec, item.text), task.templates(item)
-    chosen = (rng.sample(templates, len(templates)) * PARAPHRASES)[:PARAPHRASES]
-    asked = rng.sample([item.label, other_label(labels, item.label, rng)], 2)
-    worded = [task.question(own, item, label) for own, label in zip(chosen, [*asked, rng.choice(asked)], strict=True)]
-    pairs = [(text, YES_NO[not is_yes]) for text, is_yes in worded]
-    if drill.naming and asks_label(chosen[-1]) and not item.argument:
-        pairs[-1] = (task.fill(wording()["naming"], item, item.label), item.label)
-    for _ in range(drill.resamples):
-        token, span = (
-            window_before(max(1, len(target) + 1 - rng.choice(drill.offsets)), size)
-            for size in (1, rng.randint(1, drill.window))
-        )
-        for (text, answer), positions in zip(pairs, (token, token, span if drill.window > 1 else token), strict=True):
-            yield Question(task.name, target, positions, text, tuple(codec.encode_literal(answer)), text_key(item.text))
+    """For each text, two questions with opposite answers on one token, and a third on a window.
+
+    Both texts get the same questions in the same batch. What the wording adds to the gradient then cancels, and the
+    small difference between their vectors is left.
+    """
+    first, wordings = items[0], rng.sample(range(12), 12)
+    both = [first.label, items[1].label if items[1:] else other_label(labels, first.label, rng)]
+    asked = [*rng.sample(both, 2), rng.choice(both)]
+    places = [
+        [(rng.choice(drill.offsets), size) for size in (1, rng.randint(1, drill.window))]
+        for _ in range(drill.resamples)
+    ]
+    for item in items:
+        target, templates = as_user_turn(codec, item.text), task.templates(item)
+        order = list(dict.fromkeys(number % len(templates) for number in wordings)) * PARAPHRASES
+        worded = [task.question(templates[n], item, label) for n, label in zip(order, asked, strict=False)]
+        pairs = [(text, YES_NO[not is_yes]) for text, is_yes in worded]
+        if drill.naming and asks_label(templates[0]) and not item.argument:
+            pairs[-1] = (task.fill(wording()["naming"], item, item.label), item.label)
+        for number, drawn in enumerate(places):
+            token, span = (window_before(max(1, len(target) + 1 - offset), size) for offset, size in drawn)
+            for (text, answer), positions in zip(
+                pairs, (token, token, span if drill.window > 1 else token), strict=True
+            ):
+                said, bundle = tuple(codec.encode_literal(answer)), (task.name + text_key(first.text), number)
+                yield Question(task.name, target, positions, text, said, text_key(item.text), bundle)
 
 
 def _context_prediction(codec: Codec, passage: str, count: int, window: int, rng: random.Random) -> Iterator[Question]:

@@ -111,6 +111,10 @@ def _hub_rows(name: str, known: _HubTask) -> Iterator[dict[str, Any]]:
     for theirs, ours in splits.items():
         for given in islice(stream_rows(name, list(known.columns.values()), theirs, **known.options), _HUB_ROWS):
             label = given[known.columns["label"]]
+            if known.labels is None and isinstance(label, int):
+                raise ParascopeError(
+                    f"The labels of {name} are numbers. Export it to a file with words in their place."
+                )
             if known.labels is None or label in known.labels:
                 row = {column: str(given[source]).strip() for column, source in known.columns.items()}
                 yield row | {"split": ours} | ({"label": known.labels[label]} if known.labels else {})

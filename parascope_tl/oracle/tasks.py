@@ -1,10 +1,11 @@
 """Classification tasks: labelled texts, and the yes/no questions that can be asked about them."""
 
+import random
 import re
 import tomllib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, Self
@@ -73,21 +74,29 @@ class Task:
                 )
         return task
 
-    @property
+    @cached_property
     def labels(self) -> list[str]:
         return sorted({item.label for item in self.train + self.test})
+
+    def training_rows(self, rng: random.Random) -> list[Item]:
+        return rng.sample(self.train, len(self.train))
+
+    def rng(self, seed: int) -> random.Random:
+        return random.Random(f"{seed} {self.name}")
 
     def templates(self, item: Item) -> Sequence[str]:
         """The paraphrases of the question about an item."""
         if item.question:
             return [item.question]
-        kind = "answered" if item.label in ("yes", "no") else "labelled"
+        kind = "answered" if set(self.labels) <= {"yes", "no"} else "labelled"
         generic = wording()["generic"][f"{kind} with argument" if item.argument else kind]
         return wording()["questions"].get(self.name.casefold(), generic)
 
     def question(self, template: str, item: Item, asked: str) -> tuple[str, bool]:
         """The question whether the label is `asked`, and its answer."""
-        return self.fill(template, item, asked), asked == item.label if asks_label(template) else _ANSWERS[item.label]
+        return self.fill(template, item, asked), asked == item.label if asks_label(template) else _ANSWERS.get(
+            item.label, False
+        )
 
     def fill(self, template: str, item: Item, label: str) -> str:
         words = {"label": label, "Label": label.title(), "argument": item.argument, "task": self.name.replace("_", " ")}

@@ -147,12 +147,13 @@ def _training_mode(model: nn.Module) -> Iterator[None]:
 def batches_by_length(
     examples: Sequence[Example], groups: Sequence[Sequence[int]], size: int, rng: random.Random
 ) -> list[list[int]]:
-    """One pass over these groups of examples, in which a group's examples follow one another."""
-    order, batches = rng.sample(groups, len(groups)), []
+    """One pass over these groups of examples. A group is never cut, so a batch may pass `size` by part of one."""
+    order, batches = rng.sample(groups, len(groups)), list[list[int]]()
     for start in range(0, len(order), size * _POOL):
-        pool = sorted(order[start : start + size * _POOL], key=lambda group: len(examples[group[0]]))
-        indices = [index for group in pool for index in group]
-        batches += [indices[first : first + size] for first in range(0, len(indices), size)]
+        for group in sorted(order[start : start + size * _POOL], key=lambda group: len(examples[group[0]])):
+            if not batches or len(batches[-1]) >= size:
+                batches.append([])
+            batches[-1] += group
     return rng.sample(batches, len(batches))
 
 

@@ -3,7 +3,7 @@
 import random
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -44,8 +44,11 @@ def usual_rate(examples: int) -> float:
 
 
 def fits_in_memory(questions: Sequence[Question], vectors: TargetVectors) -> bool:
-    places = {(own.target, position) for own in questions for position in own.positions}
-    return len(places) * len(vectors.layers) * vectors.target.model.cfg.d_model <= _BLOCK
+    return _count_places(questions) * len(vectors.layers) * vectors.target.model.cfg.d_model <= _BLOCK
+
+
+def _count_places(questions: Sequence[Question]) -> int:
+    return len({(own.target, position) for own in questions for position in own.positions})
 
 
 def train_oracle(
@@ -117,16 +120,17 @@ class _Lessons:
         return train(self._oracle.adapter, self._examples, self._injections, self._training, **options)  # type: ignore[arg-type]
 
     def _plan_blocks(self, rng: random.Random) -> list[list[list[int]]]:
-        by_text = defaultdict[tuple[int, ...], dict[int, list[int]]](lambda: defaultdict(list))
+        by_text = defaultdict[Hashable, dict[int, list[int]]](lambda: defaultdict(list))
         for index, question in enumerate(self._questions):
-            by_text[question.target][self._sources[index]].append(index)
+            texts, group = question.bundle or (question.target, self._sources[index])
+            by_text[texts][group].append(index)
         width = len(self._vectors.layers) * self._oracle.target.model.cfg.d_model
         blocks: list[list[list[int]]] = [[]]
         held = 0
         for groups in rng.sample(list(by_text.values()), len(by_text)):
             if held > _BLOCK:
                 blocks, held = [*blocks, []], 0
-            held += width * len({place for group in groups.values() for place in self._questions[group[0]].positions})
+            held += width * _count_places([self._questions[index] for group in groups.values() for index in group])
             blocks[-1] += groups.values()
         self._is_one_block = len(blocks) == 1
         return [batches_by_length(self._examples, groups, self._training.batch_size, rng) for groups in blocks]

@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal
 import tyro
 
 from ... import defaults
-from .base import Chatting, Command, Embedding, Experiment, Studying
+from .base import Chatting, Embedding, Experiment, Studying
 from .stages import (
     AutoencoderSettings,
     CorpusSettings,
@@ -108,9 +108,11 @@ class ParagraphDecoding(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Decoding(Command):
-    decoder: Literal["continuation", "tae", "oracle"] = "continuation"
-    """TAE and Oracle ParaScope need --trained."""
+class Decoding(Studying, Embedding):
+    model: str = ""
+    """The model to study. By default that of --trained, or else SmolLM2-1.7B."""
+    decoder: Literal["continuation", "tae", "oracle"] | None = None
+    """By default TAE with --trained, and Continuation without."""
     trained: Path | None = None
     """The folder that `train` or `paragraph-decoding` made for this model."""
 
@@ -128,7 +130,7 @@ class OnPairs(Experiment):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Temporal(OnPairs, Decoding):
+class Temporal(Decoding, OnPairs):
     """Decode at each token around a boundary, to find when the next paragraph's topic appears."""
 
     reach: int = 10
@@ -152,7 +154,7 @@ class Temporal(OnPairs, Decoding):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PlanTransplant(OnPairs, Decoding):
+class PlanTransplant(Decoding, OnPairs):
     """Put one boundary's activations into another's real context, and see which paragraph follows."""
 
     ranges: int = 4
@@ -172,7 +174,7 @@ class PlanTransplant(OnPairs, Decoding):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CheatSweep(Experiment, Decoding):
+class CheatSweep(Decoding, Experiment):
     """How the score grows with the number of true tokens that the blank prompt is given."""
 
     documents: int = 160
@@ -290,7 +292,7 @@ class OracleSearch(FromTrained):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Watch(Studying, Embedding, Decoding):
+class Watch(Decoding):
     """Let a model write, and show the forecast of each paragraph before it is written."""
 
     prompt: tyro.conf.Positional[str]
