@@ -57,7 +57,7 @@ def test_an_oracle_learns_what_its_slots_hold_and_not_what_anothers_do(asker, tm
 
 @pytest.mark.parametrize("block", [2**29, 300])
 def test_each_text_is_run_once_and_a_stopped_run_resumes_exactly(asker, tmp_path, monkeypatch, block):
-    questions, read = training_questions(asker.codec, [TASK], texts=20, drill=Drill(3, 4)), []
+    questions, read = training_questions(asker.codec, [TASK], texts=36, drill=Drill(3, 4)), []
     capture, save = vectors.capture, trainer._save
     monkeypatch.setattr(training, "_BLOCK", block)
     monkeypatch.setattr(vectors, "capture", lambda *args, **more: read.extend(args[1]) or capture(*args, **more))
@@ -67,7 +67,7 @@ def test_each_text_is_run_once_and_a_stopped_run_resumes_exactly(asker, tmp_path
         return oracle.adapter.peft.state_dict()
 
     whole = run("whole")
-    assert len(read) == 20
+    assert len(read) == 36
 
     def save_and_stop(*args):
         save(*args)

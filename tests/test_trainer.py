@@ -22,7 +22,7 @@ def test_loss_gradients_and_tokens_equal_plain_peft(family, folder_of, tmp_path)
     config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, use_rslora=True)
     plain = peft.get_peft_model(reference.model, config).eval()
     plain.save_pretrained(tmp_path)
-    adapter = Adapter.load(pt.Scope.load(folder_of(family), dtype="float32"), tmp_path)
+    adapter = Adapter.load(pt.Scope.load(folder_of(family), device="cpu", dtype="float32"), tmp_path)
     for weight in (own for name, own in adapter.peft.named_parameters() if "lora_" in name):
         weight.requires_grad_()
 
@@ -47,7 +47,7 @@ def test_loss_gradients_and_tokens_equal_plain_peft(family, folder_of, tmp_path)
 
 
 def test_a_trained_adapter_loads_in_plain_peft_and_leaves_the_base_alone(family, folder_of, tmp_path):
-    scope, tokens = pt.Scope.load(folder_of(family), dtype="float32"), torch.tensor(random_tokens(6))
+    scope, tokens = pt.Scope.load(folder_of(family), device="cpu", dtype="float32"), torch.tensor(random_tokens(6))
     before, trainable = scope.model(tokens), [weight.requires_grad for weight in scope.model.parameters()]
     adapter = Adapter.create(scope, rank=4, alpha=8)
     losses = train(adapter, EXAMPLES, injections, Training(epochs=12, batch_size=4, rate=1e-2))
@@ -97,3 +97,13 @@ def test_only_a_bridge_takes_an_adapter(load, model_class):
     else:
         with pytest.raises(pt.ParascopeError, match="needs a TransformerBridge"):
             Adapter.create(load("llama"), rank=2, alpha=2)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 0.01), ("bfloat16", 0.3)])
+def test_training_on_a_gpu_follows_the_cpu(folder_of, family, dtype, tolerance):
+    def losses(**place):
+        adapter = Adapter.create(pt.Scope.load(folder_of(family), **place), rank=4, alpha=8)
+        return train(adapter, EXAMPLES, injections, Training(epochs=8, batch_size=4, rate=1e-2))
+
+    assert losses(device="cuda", dtype=dtype) == pytest.approx(losses(device="cpu", dtype="float32"), abs=tolerance)

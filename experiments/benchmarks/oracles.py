@@ -11,7 +11,7 @@ from typing import Any
 
 import peft
 import torch
-from harness import OURS, Bench, main
+from harness import OURS, Bench, Job, main
 from torch import Tensor
 
 from parascope_tl.lens.positions import left_pad
@@ -33,14 +33,15 @@ class _Enough(Exception):
 
 class PlainOracle:
     def __init__(self, bench: Bench, like: Oracle) -> None:
-        lora, model = Lora(), copy.deepcopy(bench.plain)
-        config = peft.LoraConfig(
-            r=lora.rank, lora_alpha=2 * lora.rank, lora_dropout=lora.dropout, target_modules="all-linear"
-        )
-        self.blocks, self.model = model.model.layers, peft.get_peft_model(model, config)
+        self.model = copy.deepcopy(bench.plain)
+        self.blocks = self.model.model.layers
         self.like, self.device, self.ending = like, bench.device, end_of_turn(bench.scope)
 
     def train(self, questions: Sequence[Question]) -> None:
+        """From a new adapter to a saved one, as ours does."""
+        lora, base = Lora(), self.model.unload() if isinstance(self.model, peft.PeftModel) else self.model
+        options = {"r": lora.rank, "lora_alpha": 2 * lora.rank, "lora_dropout": lora.dropout}
+        self.model = peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear", **options))
         weights = [own for own in self.model.train().parameters() if own.requires_grad]
         optimiser, shuffled = torch.optim.AdamW(weights, 1e-5), random.Random(0).sample(questions, len(questions))
         for start in range(0, len(shuffled), _BATCH):
@@ -49,6 +50,8 @@ class PlainOracle:
             torch.nn.utils.clip_grad_norm_(weights, 1.0)
             optimiser.step()
             optimiser.zero_grad()
+        with tempfile.TemporaryDirectory() as folder:
+            self.model.save_pretrained(folder, save_embedding_layers=False)
 
     @torch.no_grad()
     def p_yes(self, questions: Sequence[Question], size: int) -> None:
@@ -116,10 +119,15 @@ def measure(bench: Bench) -> None:
 
     oracle = train(questions[:3])
     plain = PlainOracle(bench, oracle)
+    plain.train(questions[:2])
     if bench.wants("oracle training"):
-        both = {OURS: partial(train, questions), "transformers and PEFT": partial(plain.train, questions)}
-        warm_up = {"transformers and PEFT": partial(plain.train, questions[:2])}
-        bench.compare(f"oracle training, {len(questions)} examples", both, warm_up)  # type: ignore[arg-type]
+        both: dict[str, Job] = {
+            OURS: partial(train, questions),
+            "transformers and PEFT": partial(plain.train, questions),
+        }
+        bench.compare(
+            f"oracle training, {len(questions)} examples", both, warm_up={OURS: partial(train, questions[:3])}
+        )
     if bench.wants("oracle questions"):
         exams = [Exam.of(scope.codec, task, max(2, scale * bench.options.rows // 16)) for task in tasks[:4]]
         asked = [own for exam in exams for _, own in exam.questions()]

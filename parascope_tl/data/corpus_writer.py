@@ -133,7 +133,7 @@ def _write_shards(
         for shard, batch in enumerate(iter(lambda: list(islice(remaining, size)), [])):
             texts, tensors = _files(folder, shard)
             if shard % count != rank or _is_whole(texts, tensors, len(batch)):
-                bar.initial += len(batch)  # so that the time left is judged from new work only
+                bar.total -= len(batch)  # so that the time left is judged from new work only
             else:
                 tensors.unlink(missing_ok=True)  # written last, it must never outlive the texts that it is for
                 first = shard * size
@@ -141,7 +141,7 @@ def _write_shards(
                 write_json_lines(texts, ({"index": first + n} | own.to_dict() for n, own in enumerate(documents)))
                 rows = [replace(row, document=first + row.document) for row in acts.rows]
                 replace(acts, rows=rows, documents={}).save(tensors)
-            bar.update(len(batch))
+                bar.update(len(batch))
     processes.wait()
     shards = range(-(-settings["documents"] // size))
     return [{path.name: path.stat().st_size for path in _files(folder, shard)} for shard in shards]

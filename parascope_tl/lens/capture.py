@@ -57,6 +57,7 @@ def capture(
                 with suppress(_AllRead):
                     last = layout.places([(layout.members[0], -1)])
                     session.logits_at(layout, layout.frame(torch.arange(len(inputs)), lengths), last)
+                collector.store()
                 bar.update(size)
     whole = {site: processes.total(own) if is_shared else own for site, own in sorted(collector.tensors.items())}
     return {site: require_finite(site, whole[site]) for site in sites}
@@ -83,18 +84,22 @@ class _Collector:
         self.hits = Hits.at(layout.places(wanted))
         self._places = torch.cat([torch.arange(*self._starts[row : row + 2]) for row in layout.members])
         self._positions = torch.tensor([position for _, position in wanted])
-        self._seen: set[str] = set()
+        self._seen: dict[str, Tensor] = {}
 
     def receive(self, site: str, vectors: Shaped[Tensor, "hit ..."]) -> None:
-        vectors = vectors.cpu()
-        if positions.has_key_axis(site):
-            vectors = self._with_all_keys(vectors, 0.0 if site.endswith("pattern") else -torch.inf)
-        if site not in self.tensors:
-            self.tensors[site] = vectors.new_zeros(self._starts[-1], *vectors.shape[1:])
-        self.tensors[site][self._places] = vectors
-        self._seen.add(site)
+        self._seen[site] = vectors
         if len(self._seen) == self.stop_after:
             raise _AllRead
+
+    def store(self) -> None:
+        """After the pass, because each transfer waits for the device."""
+        for site, on_device in self._seen.items():
+            vectors = on_device.cpu()
+            if positions.has_key_axis(site):
+                vectors = self._with_all_keys(vectors, 0.0 if site.endswith("pattern") else -torch.inf)
+            if site not in self.tensors:
+                self.tensors[site] = vectors.new_zeros(self._starts[-1], *vectors.shape[1:])
+            self.tensors[site][self._places] = vectors
 
     def _with_all_keys(self, vectors: Shaped[Tensor, "hit head key"], unseen: float) -> Tensor:
         padded = torch.nn.functional.pad(vectors, (0, self._keys - vectors.shape[-1]))

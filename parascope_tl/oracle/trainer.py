@@ -71,6 +71,7 @@ def train(
     batches: Sequence[list[int]] | None = None,
     sources: Sequence[int] | None = None,
     before: Callable[[list[int]], None] = lambda batch: None,
+    beta2: float = 0.999,
 ) -> list[float]:
     """Train the adapter, and `also` if the injected values come from it. Gives each step's loss.
 
@@ -84,7 +85,7 @@ def train(
         raise ParascopeError(f"An example has {longest} tokens, but the model's context holds {context}. Shorten it.")
     trained = nn.ModuleDict({"adapter": adapter.peft, **({"also": also} if also else {})})
     parameters = {name: weight for name, weight in trained.named_parameters() if weight.requires_grad}
-    optimiser = torch.optim.AdamW(parameters.values(), training.rate, fused=True)
+    optimiser = torch.optim.AdamW(parameters.values(), training.rate, (0.9, beta2), fused=True)
     batches = batches or _batches(examples, training)
     job = asdict(training) | {"examples": digest([vars(own) for own in examples]), "model": str(adapter.scope.identity)}
     losses = _restore(checkpoint, job, parameters, optimiser) if checkpoint and checkpoint.exists() else []

@@ -116,8 +116,19 @@ class _Lessons:
 
     def teach(self, checkpoint: Path) -> list[float]:
         batches = [batch for block in self._blocks for batch in block]
-        options = {"checkpoint": checkpoint, "batches": batches, "sources": self._sources, "before": self._fill}
-        return train(self._oracle.adapter, self._examples, self._injections, self._training, **options)  # type: ignore[arg-type]
+        return train(
+            self._oracle.adapter,
+            self._examples,
+            self._injections,
+            self._training,
+            checkpoint=checkpoint,
+            batches=batches,
+            sources=self._sources,
+            before=self._fill,
+            # Learning the answers' form gives large gradients for some steps. At the usual 0.999, Adam remembers
+            # those for a thousand, and a short run ends before its steps have grown again.
+            beta2=0.999 if len(self._examples) >= _MUCH_DATA else 0.9,
+        )
 
     def _plan_blocks(self, rng: random.Random) -> list[list[list[int]]]:
         by_text = defaultdict[Hashable, dict[int, list[int]]](lambda: defaultdict(list))
