@@ -175,3 +175,5 @@ def test_a_hook_point_of_ones_own_acts_as_a_named_one(scope):
     assert found != scope.generate(prompts, **settings)
     with pytest.raises(pt.ParascopeError, match="Unknown hook point"):
         scope.capture(prompts, "mine", at=-1)
+    with pytest.raises(pt.ParascopeError, match="not a module of"), scope.hook_point("mine", torch.nn.ReLU()):
+        pass

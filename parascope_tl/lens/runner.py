@@ -10,6 +10,7 @@ from jaxtyping import Bool
 from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 
+from ..errors import ParascopeError
 from . import wiring
 from .fixed_steps import FixedSteps
 from .hook_points import SUBLAYER_OUTPUTS, HookPoints
