@@ -10,6 +10,7 @@ from ..data.corpus_writer import Source
 from ..decoders import trained
 from ..decoders.autoencoder import Autoencoder
 from ..decoders.oracle import OracleParaScope
+from ..files.folders import require_same_settings
 from ..lens.scope import Scope
 from ..maps.examples import Encoder
 from ..maps.fitting import default_sites
@@ -67,9 +68,11 @@ def train_decoders(
 def _probe(
     options: ParagraphDecoding | TrainAll, corpus: Corpus, encoder: Encoder, sites: list[str], path: Path
 ) -> Probe:
-    probe = Probe.load(path) if path.exists() else None
-    fitted = (probe.origin.corpus, probe.sites, probe.origin.encoder, probe.origin.fit["solver"]) if probe else None
+    origin = Probe.load(path).origin if path.exists() else None
     processes.wait()
-    if fitted != (corpus.digest, sites, encoder.name, options.solver):
+    if origin and origin.corpus == corpus.digest:
+        stored = {"sites": origin.sites, "encoder": origin.encoder, "solver": origin.fit["solver"]}
+        require_same_settings(path.parent, stored, {"sites": sites, "encoder": encoder.name, "solver": options.solver})
+    else:
         make_probe(options, corpus, encoder, sites, path)
     return Probe.load(path)  # always from the file, so that a resumed run has the very same
