@@ -45,7 +45,7 @@ class Temporal:
         panels = [self.curve.assign(panel=f"All {len(self.pairs)} pairs")] if len(self.pairs) > 1 else []
         example = self._summary(self.samples[self.samples.pair == 0], "offset")
         panels.append(example.assign(panel=f"{pair.topic_a}, then {pair.topic_b}"))
-        labels = "tokens after the boundary (0 is the last before the second paragraph)", "cosine of the decoded text"
+        labels = "tokens after the boundary", "cosine of the decoded text"
         return plots.curves(pd.concat(panels), "offset", "reference", "panel", *labels)
 
     def show(self, pair: int = 0) -> View:
