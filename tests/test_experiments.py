@@ -128,7 +128,7 @@ class Rule(ChatModel):
 
 def test_an_outline_that_the_prompt_decides_is_decoded(corpus, embedder):
     outlines = {"tide": "1. Sea 2. Moon", "loud": "- Trucks!!", "green": "a) tea?"}
-    outliner = Rule(lambda prompt: next(text for word, text in outlines.items() if word in prompt))
+    outliner = Rule(lambda prompt: "Here it is:\n\n" + next(text for word, text in outlines.items() if word in prompt))
     autoencoder = Nearest(embedder, list(outlines.values()))
     study = outline_study(corpus, autoencoder, outliner, Rule(lambda _: "Other"), embedder=embedder)
     right = (study.samples.candidate == study.samples.reference).groupby(study.samples.method).mean()

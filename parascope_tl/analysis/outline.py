@@ -1,5 +1,6 @@
 """Reading a whole document's outline from the prompt's last token."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -60,7 +61,12 @@ class Outlines:
 def write_outlines(chat: ChatModel, acts: Activations, max_tokens: int = 64) -> list[str | None]:
     """Of each row's document. None marks a failure."""
     requests = [_REQUEST.format(text=quoted(document.text)) for document, _ in acts.sources]
-    return chat.ask(requests, lambda reply: reply.strip() or None, max_tokens)
+    return chat.ask(requests, _without_preamble, max_tokens)
+
+
+def _without_preamble(reply: str) -> str | None:
+    """A line such as "Here is the outline:" would make every outline resemble every other."""
+    return re.sub(r"\A(?:\s*[^\W\d].*:[^\S\n]*(?:\n|\Z))+", "", reply).strip() or None
 
 
 def outline_study(

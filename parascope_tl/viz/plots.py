@@ -23,7 +23,7 @@ class Plot(Figure):
         for text in self.findobj(Text):
             text.set_parse_math(False)
         buffer = io.BytesIO()
-        self.savefig(buffer, format="png", dpi=130)
+        self.savefig(buffer, format="png", dpi=130, bbox_inches="tight")
         return buffer.getvalue()
 
     _repr_png_ = png
@@ -55,6 +55,7 @@ def curves(table: pd.DataFrame, x: str, line: str, panel: str, x_label: str, y_l
             axes.axvline(mark, color="grey", linestyle="--", linewidth=1, label=f"switch at {mark:g}")
         axes.set_title(textwrap.fill(str(title), 60), fontsize=10)
         axes.set(xlabel=x_label, ylabel=y_label)
+        axes.locator_params(axis="x", integer=True)
         columns = 1 if len(grid) > 1 and part[line].nunique() > 2 else 2
         axes.legend(fontsize=7.5, frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.22), ncols=columns)
     return figure
