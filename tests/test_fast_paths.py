@@ -10,6 +10,7 @@ import parascope_tl as pt
 from parascope_tl.lens import sampling
 from parascope_tl.lens.batch import Batch
 from parascope_tl.lens.fixed_steps import FixedSteps
+from parascope_tl.lens.kernels import fast_kernels
 from parascope_tl.lens.likelihood import answer_log_probs
 from parascope_tl.lens.session import Session
 
@@ -86,6 +87,33 @@ def test_running_out_of_memory_shrinks_the_batch_and_loses_nothing(llama, monkey
     assert "shrinks to 2" in caplog.text
     with pytest.raises(pt.ParascopeError, match="Out of memory"):
         llama.write(prompts, hooks=[PLAIN], **settings)
+
+
+def test_capture_and_scoring_halve_a_pass_that_runs_out_of_memory(llama, monkeypatch):
+    texts, answers, logits_at = random_tokens(9, 8, 7, 9, 6), [[5, 6]] * 5, Session.logits_at
+    acts, scores = llama.capture(texts, at=-1), answer_log_probs(llama.runner, texts, answers)
+
+    def short_of_memory(session, layout, *args):
+        if layout.tokens.numel() > 20:
+            raise torch.OutOfMemoryError
+        return logits_at(session, layout, *args)
+
+    monkeypatch.setattr(Session, "logits_at", short_of_memory)
+    assert_close(llama.capture(texts, at=-1).values, acts.values)
+    assert_close(answer_log_probs(llama.runner, texts, answers), scores)
+    with pytest.raises(pt.ParascopeError, match="Out of memory in a pass of 1 x 21 tokens"):
+        llama.capture(random_tokens(21), at=-1)
+
+
+@given(
+    st.lists(st.sampled_from([0, 1, 3, 25]), max_size=3), st.sampled_from([1, 7, 12, 64]), st.booleans(), st.booleans()
+)
+def test_the_quick_linear_layer_equals_torchs(leading, width, bias, may_copy):
+    torch.manual_seed(0)
+    layer, x = torch.nn.Linear(5, width, bias), torch.randn(*leading, 5)
+    with torch.no_grad(), fast_kernels(layer, may_copy):
+        found = layer(x)
+    torch.testing.assert_close(found, layer(x))
 
 
 @pytest.mark.parametrize("batch_size", [None, 3])

@@ -57,9 +57,7 @@ def _compare(bench: Bench, job: str, make_donors: Job, samples: int, whole: bool
         return {
             OURS: partial(decoder.decode, donors, samples=samples, max_tokens=tokens, progress=False, **equal),
             **{name: partial(peers.lens_generate, own, ids, repeated, tokens, whole) for name, own in lenses.items()},
-            "transformers": partial(
-                peers.transformers_generate, bench, prompts, tokens, "paragraph" if whole else None, repeated
-            ),
+            **peers.in_each_batch_size(bench, prompts, tokens, "paragraph" if whole else None, repeated),
         }
 
     tokens = bench.options.max_tokens if whole else bench.options.equal_tokens

@@ -34,7 +34,7 @@ def measure(bench: Bench) -> None:
         contexts = [own.tokens[: row.position + 1] for (own, _), row in zip(acts.sources, acts.rows, strict=True)]
         regenerate: dict[str, Job] = {
             OURS: partial(Regenerated(scope).decode, acts, max_tokens=options.max_tokens, progress=False),
-            "transformers": partial(peers.transformers_generate, bench, contexts, options.max_tokens, "paragraph"),
+            **peers.in_each_batch_size(bench, sorted(contexts, key=len), options.max_tokens, "paragraph"),
         }
         bench.compare(f"regenerated, {len(acts)} rows", regenerate)
     if bench.wants("capture alone"):

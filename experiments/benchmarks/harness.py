@@ -40,6 +40,8 @@ class Options:
     """Generations in a large batch. The other jobs' sizes follow it."""
     few_rows: tuple[int, ...] = (1, 8)
     """Batches as in a notebook."""
+    peer_batches: tuple[int, ...] = ()
+    """Smaller batches in which transformers also generates, to find its best."""
     samples: tuple[int, ...] = (1,)
     """Samples per donor. With 1, every row is a different boundary, so rows share no work."""
     equal_tokens: int = 96

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 import transformer_lens
-from harness import Bench
+from harness import Bench, Job
 from torch import Tensor, nn
 from transformers import StoppingCriteria
 
@@ -61,6 +62,27 @@ def transformers_generate(
             pad_token_id=0,
             stopping_criteria=[ParagraphEnd(bench.scope, ids.shape[1])] if stop == "paragraph" else [],
         )[:, ids.shape[1] :]
+
+
+def generate_in_batches(
+    bench: Bench,
+    size: int,
+    prompts: Sequence[Sequence[int]],
+    tokens: int,
+    stop: str | None,
+    acts: pt.Activations | None = None,
+) -> list[list[int]]:
+    parts = [slice(start, start + size) for start in range(0, len(prompts), size)]
+    batches = (transformers_generate(bench, prompts[part], tokens, stop, acts and acts[part]) for part in parts)
+    return [row for batch in batches for row in batch.tolist()]
+
+
+def in_each_batch_size(bench: Bench, prompts: Sequence[Sequence[int]], *job: Any) -> dict[str, Job]:
+    sizes = {f"transformers, batches of {own}": own for own in bench.options.peer_batches if own < len(prompts)}
+    return {
+        name: partial(generate_in_batches, bench, size, prompts, *job)
+        for name, size in ({"transformers": len(prompts)} | sizes).items()
+    }
 
 
 def by_length(texts: Sequence[Sequence[int]], size: int) -> list[list[Sequence[int]]]:

@@ -51,13 +51,17 @@ def capture(
         is_shared = len(layouts) >= processes.count()
         layouts = processes.share(layouts) if is_shared else layouts
         sizes = [int(layout.mask.sum()) for layout in layouts]
+
+        def read(layout: Layout) -> None:
+            collector.expect(layout)
+            with suppress(_AllRead):
+                last = layout.places([(layout.members[0], -1)])
+                session.logits_at(layout, layout.frame(torch.arange(len(inputs)), lengths), last)
+            collector.store()
+
         with tqdm(total=sum(sizes), desc="capturing", unit="token", **bar_options(progress)) as bar:
             for layout, size in zip(layouts, sizes, strict=True):
-                collector.expect(layout)
-                with suppress(_AllRead):
-                    last = layout.places([(layout.members[0], -1)])
-                    session.logits_at(layout, layout.frame(torch.arange(len(inputs)), lengths), last)
-                collector.store()
+                session.within_memory(layout, read)
                 bar.update(size)
     whole = {site: processes.total(own) if is_shared else own for site, own in sorted(collector.tensors.items())}
     return {site: require_finite(site, whole[site]) for site in sites}

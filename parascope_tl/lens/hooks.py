@@ -13,7 +13,7 @@ from ..errors import ParascopeError
 from . import positions
 from .hook_points import HookPoints
 from .interventions import Intervention
-from .positions import Frame, Hits
+from .positions import NO_HITS, Frame, Hits
 
 PlainHook = tuple[str | Callable[[str], bool], Callable[..., Any]]
 Hook = Intervention | PlainHook
@@ -43,17 +43,20 @@ class EditHook(PositionedHook):
         self.intervention = intervention
         self._lengths: Tensor | None = None
         self._targets: Int[Tensor, "row position"] | None = None
+        self._latest = 0
 
     def targets(self, lengths: Int[Tensor, " row"], room: int) -> Int[Tensor, "row position"] | None:
         """None stands for every token."""
         at = self.intervention.at
         if at is not None and lengths is not self._lengths:
             self._targets = positions.resolve_ragged(at, lengths, room, str(self.intervention))
-            self._lengths = lengths
+            self._lengths, self._latest = lengths, int(self._targets.max())
         return self._targets
 
     def hits(self, frame: Frame) -> Hits:
-        return Hits.find(frame, self.targets(frame.lengths, frame.room))
+        targets = self.targets(frame.lengths, frame.room)
+        is_past = targets is not None and self._latest < frame.earliest  # as in most steps of a generation
+        return NO_HITS if is_past else Hits.find(frame, targets)
 
     def __call__(self, activation: Tensor, hook: Any) -> Tensor | None:
         self.fired = True

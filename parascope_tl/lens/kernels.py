@@ -11,22 +11,20 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .hardware import free_bytes
+from .linears import cpu_linears
 
-_TYPICAL_ROWS = 128
 _IS_PLAIN_RMS_NORM: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
 
 
 @contextmanager
-def fast_kernels(model: nn.Module, repack: bool) -> Iterator[None]:
-    """On a CPU, linear layers go through oneDNN, which gains most at a few rows. On a GPU, norms are fused.
+def fast_kernels(model: nn.Module, may_copy: bool) -> Iterator[None]:
+    """Fuse the norms and, on a CPU, speed up the linear layers.
 
-    `repack` copies the weights into oneDNN's blocked layout if they fit. The copies last only for this
-    block, so they can never be out of date.
+    `may_copy` allows copies of the weights. They last only for this block, so they can never be out of date.
     """
-    on_cpu = next(model.parameters()).is_cpu
+    linears = cpu_linears(model, may_copy) if next(model.parameters()).is_cpu else {}
     with ExitStack() as stack:
-        for module, forward in (_onednn_linears(model, repack) if on_cpu else _fused_norms(model)).items():
+        for module, forward in [*linears.items(), *_fused_norms(model).items()]:
             module.forward = forward  # type: ignore[method-assign]
             stack.callback(vars(module).pop, "forward")
         yield
@@ -35,36 +33,6 @@ def fast_kernels(model: nn.Module, repack: bool) -> Iterator[None]:
 def attention_for_changing_shapes() -> Any:
     """cuDNN's attention plans anew for every length, which takes far longer than the pass."""
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
-
-
-def _onednn_linears(model: nn.Module, repack: bool) -> dict[nn.Module, Callable[..., Tensor]]:
-    layers: list[Any] = [module for module in model.modules() if type(module) is nn.Linear and _has_onednn(module)]
-    repack = repack and sum(layer.weight.nbytes for layer in layers) < free_bytes(torch.device("cpu")) / 8
-    if not repack:
-        return {layer: partial(_linear, layer.weight.detach(), layer.bias) for layer in layers}
-    # A copy is made anyway, so an adapter's update can be added into it.
-    adapted: list[Any] = [
-        module for module in model.modules() if hasattr(module, "merged_weight") and _has_onednn(module)
-    ]
-    inner = {part for module in adapted for part in module.modules()}
-    forwards: dict[nn.Module, Callable[..., Tensor]] = {}
-    for layer in [*adapted, *(layer for layer in layers if layer not in inner)]:
-        weight = layer.merged_weight() if layer in adapted else layer.weight.detach()
-        forwards[layer] = partial(_linear, torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS), layer.bias)
-    return forwards
-
-
-def _linear(weight: Tensor, bias: Tensor | None, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "... d_out"]:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-
-
-def _has_onednn(module: Any) -> bool:
-    if not module.weight.is_cpu or "forward" in vars(module):
-        return False
-    if not torch.backends.mkldnn.is_available() or "AVX" not in torch.backends.cpu.get_cpu_capability():
-        return False
-    dtype = module.weight.dtype
-    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())
 
 
 def _fused_norms(model: nn.Module) -> dict[nn.Module, Callable[..., Tensor]]:

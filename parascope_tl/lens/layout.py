@@ -66,6 +66,7 @@ class Layout:
     """One pass: a tree in each batch row, padded on the left."""
 
     def __init__(self, trees: Sequence[_Tree]) -> None:
+        self._trees = trees
         self.tokens, self.mask = left_pad([tree.tokens for tree in trees])
         self._positions = left_pad([tree.positions for tree in trees])[0].masked_fill(~self.mask, -1)
         self._owners = left_pad([tree.owners for tree in trees])[0]
@@ -77,6 +78,10 @@ class Layout:
         }
         self.members = list(self._paths)
         self.branches = any(tree.positions[-1] + 1 < len(tree.tokens) for tree in trees)
+
+    def halves(self) -> list["Layout"]:
+        middle = len(self._trees) // 2
+        return [Layout(self._trees[:middle]), Layout(self._trees[middle:])]
 
     def frame(self, rows: Int[Tensor, " sequence"], lengths: Int[Tensor, " row"], room: int = 0) -> Frame:
         """`rows` names the input that each sequence came from."""

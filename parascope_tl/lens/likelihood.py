@@ -8,6 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from .hooks import Hook
+from .layout import Layout
 from .runner import Runner
 
 
@@ -23,14 +24,18 @@ def answer_log_probs(
     sequences = [prompt + answer[:-1] for prompt, answer in zip(prompts, answers, strict=True)]
     lengths, room = torch.tensor([len(prompt) for prompt in prompts]), max(map(len, answers)) - 1
     starts = [0, *accumulate(map(len, answers))]
-    parts, order = [], []
+    parts, order = list[Tensor](), list[int]()
     with runner.session(hooks, gradients=gradients, long=int(lengths.sum()) > 4096) as session:
-        for layout in session.arrange(sequences, session.edit_span(lengths, room)[0], alike):
+
+        def score(layout: Layout) -> None:
             wanted = [(row, n) for row in layout.members for n in range(len(answers[row]))]
             places = torch.stack(layout.places([(row, len(prompts[row]) - 1 + n) for row, n in wanted]))
             (batch, column), place_of = places.unique(dim=1, return_inverse=True)
             logits = session.logits_at(layout, layout.frame(torch.arange(len(prompts)), lengths, room), (batch, column))
             labels = torch.tensor([answers[row][n] for row, n in wanted])
             parts.append(logits.float().log_softmax(dim=-1)[place_of, labels])
-            order += [starts[row] + n for row, n in wanted]
+            order.extend(starts[row] + n for row, n in wanted)
+
+        for layout in session.arrange(sequences, session.edit_span(lengths, room)[0], alike):
+            session.within_memory(layout, score)
     return torch.cat(parts)[torch.tensor(order).argsort()]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 import einops
@@ -33,6 +34,11 @@ class Frame:
     """The length of every input, from which negative positions count."""
     room: int = 0
     """How many positions past its input a row may reach by generating."""
+
+    @cached_property
+    def earliest(self) -> int:
+        """No real token has a lower position."""
+        return int(self.positions.min())
 
     @classmethod
     def of(
@@ -111,10 +117,9 @@ class Hits:
         return cls(batch, column, frame.rows[batch, column], slot)
 
     @classmethod
-    def at(cls, places: tuple[Tensor, Tensor] | None) -> Self:
+    def at(cls, places: tuple[Tensor, Tensor]) -> Self:
         """For reading, which needs no owners."""
-        batch, column = places or torch.empty(2, 0, dtype=torch.long)
-        return cls(batch, column, batch, column)
+        return cls(*places, *places)
 
     def on(self, device: torch.device) -> tuple[Int[Tensor, " hit"], Int[Tensor, " hit"]]:
         """The batch rows and columns, moved once however many sites use them."""
@@ -126,6 +131,7 @@ class Hits:
         return len(self.batch)
 
 
+NO_HITS = Hits.at((torch.arange(0), torch.arange(0)))
 _OVER_KEYS = re.compile(r"hook_(pattern|attn_scores)$")
 _HEADS_FIRST = re.compile(rf"{_OVER_KEYS.pattern}|attn\.[qk]_norm\.|hook_[qk]_normed$")
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from . import positions
 from .hooks import PositionedHook
 from .layout import Places
-from .positions import Frame, Hits
+from .positions import NO_HITS, Frame, Hits
 from .runner import Runner
 
 
@@ -47,4 +47,4 @@ class LastTokens:
         self.expect(None)
 
     def expect(self, places: Places | None) -> None:
-        self._hits = Hits.at(places)
+        self._hits = Hits.at(places) if places else NO_HITS

@@ -109,7 +109,7 @@ class Runner:
             if session.twin:
                 stack.enter_context(session.twin.relaying(session.hooked_points))
             if session.plain and not gradients:
-                stack.enter_context(fast_kernels(session.plain, repack=long))
+                stack.enter_context(fast_kernels(session.plain, may_copy=long))
             yield session
 
     def keep_steps(self, steps: FixedSteps | None) -> None:

@@ -1,6 +1,6 @@
 """A run of forward passes during which the hooks stay the same."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..errors import ParascopeError
 from . import layout as layouts
+from .hardware import is_out_of_memory
 from .hooks import EditHook, PositionedHook
 from .kv_cache import KVCache
 from .layout import Layout, Places, Sharing
@@ -77,6 +78,21 @@ class Session:
             return layouts.in_order(sequences, most_rows)
         sharing = Sharing(first_edits.tolist(), alike or range(len(sequences)), self.runner.model.cfg.d_model)
         return layouts.arrange(sequences, self.device, sharing if self.is_free else None, most_rows)
+
+    def within_memory(self, layout: Layout, run: Callable[[Layout], None]) -> None:
+        """Call `run` on the layout or, if memory runs out, on its halves. A failed call must have kept nothing."""
+        rows, width = layout.tokens.shape
+        try:
+            return run(layout)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+        if self.lockstep or rows == 1:
+            raise ParascopeError(
+                f"Out of memory in a pass of {rows} x {width:,} tokens. Lower batch_size, or shorten the input."
+            )
+        for half in layout.halves():
+            self.within_memory(half, run)
 
     def logits_at(
         self, layout: Layout, frame: Frame, places: Places, cache: KVCache | None = None
