@@ -1,11 +1,12 @@
 """The `parascope-tl` command, and the entry point of the experiment scripts."""
 
 import difflib
+import gc
 import importlib
 import os
 import sys
-from collections.abc import Sequence
-from contextlib import ExitStack, redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout
 
 import tyro
 
@@ -46,12 +47,27 @@ def run(command: type[Command], args: Sequence[str] | None = None, prog: str | N
 
 
 def _carry_out(options: Command) -> None:
-    # Imported late, because they load torch.
-    from . import processes
-    from .lens.hardware import reuse_freed_memory
+    with _loading_libraries():
+        from . import processes
+        from .lens.hardware import reuse_freed_memory
+
+        command = importlib.import_module(f"parascope_tl.commands.{options.module}")
 
     reuse_freed_memory()
     with processes.together(getattr(options, "device", None)), ExitStack() as stack:
         if processes.rank():
             stack.enter_context(redirect_stdout(stack.enter_context(open(os.devnull, "w"))))
-        importlib.import_module(f"parascope_tl.commands.{options.module}").run(options)
+        command.run(options)
+
+
+@contextmanager
+def _loading_libraries() -> Iterator[None]:
+    """Keep the garbage collector off the libraries' objects, which it would search for seconds and in vain."""
+    is_new_process = "torch" not in sys.modules
+    gc.disable()
+    try:
+        yield
+    finally:
+        if is_new_process:
+            gc.freeze()
+        gc.enable()
