@@ -3,6 +3,7 @@
 Outside `together`, every function here acts as if this process were the only one.
 """
 
+import atexit
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -27,7 +28,11 @@ def together(device: str | None = None) -> Iterator[None]:
     """Share the work inside this block. Every process must make the same calls, and each gets the whole result."""
     state = None
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        is_first = not torch.distributed.is_initialized()
         state = PartialState(cpu=device == "cpu" or not torch.cuda.is_available(), timeout=_PATIENCE)
+        if is_first:
+            # The group's threads can abort a finished job if they outlive the interpreter.
+            atexit.register(state.destroy_process_group)
     with _using(state):
         yield
 

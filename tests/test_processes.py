@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shlex
 import shutil
 import signal
 import socket
@@ -55,42 +56,19 @@ def free_port():
 @pytest.fixture(scope="module")
 def runs(asker, embedder, tmp_path_factory):
     root, cpu = tmp_path_factory.mktemp("processes"), ["--device", "cpu"]
-    model = ["--model", asker.identity.name, *cpu]
+    exact = [*cpu, "--dtype", "float32"]  # in bfloat16, a sample depends on its batch
+    model = ["--model", asker.identity.name, *exact]
     encoder = ["--encoder", str(shutil.copytree(tiny.save_embedder(root, seed=1), root / "encoder"))]
-    corpus = [
-        "--documents",
-        "40",
-        "--document-tokens",
-        "12",
-        "--shard-size",
-        "8",
-        "--test",
-        "0.2",
-        "--validation",
-        "0.2",
-    ]
-    parts = ["--probe", "probe", "--context-probe", "control", "--autoencoder", "ae", "--max-tokens", "4"]
+    corpus = shlex.split("--documents 40 --document-tokens 12 --shard-size 8 --test 0.2 --validation 0.2")
+    # Both decode with one's weights, since a difference in rounding may turn a sample.
+    parts = shlex.split("--probe ../one/probe --context-probe ../one/control --autoencoder ../one/ae --max-tokens 4")
     commands = [
         ["corpus", *model, *corpus, "--out", "corpus"],
         ["probe", "corpus", *encoder, *cpu, "--out", "probe"],
         ["probe", "corpus", *encoder, *cpu, "--context-only", "--out", "control"],
-        ["autoencoder", "corpus", *encoder, *cpu, "--autoencoder-model", asker.identity.name, "--out", "ae"],
-        ["decode", "corpus", *parts, *cpu, "--out", "decoded.jsonl"],
-        [
-            "oracle",
-            "train",
-            *model,
-            "--tasks",
-            "builtin",
-            "--texts",
-            "4",
-            "--layers",
-            "2",
-            "--dropout",
-            "0",
-            "--out",
-            "ao",
-        ],
+        ["autoencoder", "corpus", *encoder, *exact, "--autoencoder-model", asker.identity.name, "--out", "ae"],
+        ["decode", "corpus", *parts, *exact, "--out", "decoded.jsonl"],
+        ["oracle", "train", *model, *shlex.split("--tasks builtin --texts 4 --layers 2 --dropout 0 --out ao")],
         ["temporal", "--quick", *model, "--embedder", embedder.name, "--out", "temporal"],
     ]
     (root / "worker.py").write_text(WORKER)
@@ -128,7 +106,9 @@ def test_the_documents_and_decodings_are_the_same(runs):
         assert list(first) == list(second)
 
 
-@pytest.mark.parametrize("name", ["probe", "ae/adapter_model.safetensors", "ao/adapter_model.safetensors"])
+@pytest.mark.parametrize(
+    "name", ["probe", "ae/autoencoder.safetensors", "ae/adapter_model.safetensors", "ao/adapter_model.safetensors"]
+)
 def test_what_is_fitted_is_the_same_within_rounding(runs, name):
     one, two, _ = runs
     torch.testing.assert_close(load_file(two / name), load_file(one / name), atol=2e-4, rtol=1e-2)
