@@ -1,4 +1,4 @@
-"""Default model names, kept apart so that the command line can show them without loading torch."""
+"""Defaults of both the functions and the commands, kept apart so that --help does not load torch."""
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 MEDIUM_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -8,3 +8,6 @@ ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 BLEURT = "lucadiliello/BLEURT-20"
 PASSAGES = "HuggingFaceFW/fineweb-edu"
 TEST_SHARE, VALIDATION_SHARE = 0.08, 0.04
+TRAIN_DOCUMENTS, TEST_DOCUMENTS, DOCUMENT_TOKENS = 2000, 160, 512
+CHEATS, CHEAT_CURVE = (1, 5, 10), (1, 2, 3, 5, 10, 15, 20, 30, 50, 100)
+ORACLE_DEPTHS = (50, 70, 85, 97)

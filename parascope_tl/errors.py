@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from safetensors import SafetensorError
+
 
 class ParascopeError(ValueError):
     """A mistake in the input. The message names the cause and the fix."""
@@ -21,7 +23,7 @@ def loading(kind: str, name: str) -> Iterator[None]:
         yield
     except ParascopeError:
         raise
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise ParascopeError(
             f"Cannot load the {kind} {name!r}. Check that it is a folder or a Hugging Face name; if it is "

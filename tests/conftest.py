@@ -14,12 +14,7 @@ from parascope_tl.cli import main
 from parascope_tl.defaults import SMALL_MODEL
 
 settings.register_profile(
-    "seeded",
-    derandomize=True,
-    max_examples=25,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
+    "seeded", derandomize=True, max_examples=25, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()

@@ -18,30 +18,12 @@ OUTPUTS = {"config.json", "results.csv", "samples.jsonl", "report.html"}
 
 @pytest.fixture
 def flags(folder_of, embedder, tmp_path):
-    return [
-        "--quick",
-        "--model",
-        folder_of("llama"),
-        "--embedder",
-        embedder.name,
-        "--out",
-        str(tmp_path / "out"),
-    ]
+    return ["--quick", "--model", folder_of("llama"), "--embedder", embedder.name, "--out", str(tmp_path / "out")]
 
 
 def test_the_scrub_script_takes_pairs_from_flags_and_a_file(flags, tmp_path, monkeypatch):
     (tmp_path / "pairs.csv").write_text("Topic A;Topic B;Paragraph A;Paragraph B\n=tea;jazz;Hot.;Cool.\n")
-    extra = [
-        "--pair",
-        "sea",
-        "trucks",
-        "--pairs",
-        str(tmp_path / "pairs.csv"),
-        "--step",
-        "1",
-        "--samples",
-        "12",
-    ]
+    extra = ["--pair", "sea", "trucks", "--pairs", str(tmp_path / "pairs.csv"), "--step", "1", "--samples", "12"]
     monkeypatch.setattr(sys, "argv", ["layer_scrub.py", *flags, *extra])
     runpy.run_path(str(ROOT / "experiments/layer_scrub.py"), run_name="__main__")
     assert {path.name for path in (tmp_path / "out").iterdir()} >= OUTPUTS | {"scrub.png"}
@@ -49,20 +31,13 @@ def test_the_scrub_script_takes_pairs_from_flags_and_a_file(flags, tmp_path, mon
     assert len(results) == 2 * 2 * 5 * 2  # pairs, directions, depths, references
     assert set(results.topic) == {"sea", "trucks", "'=tea", "jazz"}
     options = json.loads((tmp_path / "out/config.json").read_text())["options"]
-    assert (options["samples"], options["max_tokens"]) == (
-        12,
-        16,
-    )  # a flag beats --quick, even at its default
+    assert (options["samples"], options["max_tokens"]) == (12, 16)  # a flag beats --quick, even at its default
 
 
 def test_the_demo(flags, tmp_path):
     main(["demo", *flags])
     assert {path.name for path in (tmp_path / "out").iterdir()} >= OUTPUTS | {"scrub.png", "cosine.png"}
-    assert list(pd.read_csv(tmp_path / "out/results.csv").method) == [
-        "continuation",
-        "first token only",
-        "blind",
-    ]
+    assert list(pd.read_csv(tmp_path / "out/results.csv").method) == ["continuation", "first token only", "blind"]
 
 
 def test_a_folder_with_other_results_or_a_live_run_is_refused(flags, tmp_path):
@@ -94,6 +69,32 @@ def test_score_keeps_the_other_columns_and_summarises_each_method(embedder, tmp_
     assert (same["ID"], blank["ID"], blank["candidate"]) == ("007", "NA", "")
     assert blank["cosine"] < same["cosine"] == pytest.approx(1, abs=1e-5)
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["method", "same", "blank"]
+
+
+def test_a_score_table_gives_the_same_after_a_spreadsheet_has_saved_it(embedder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    clean = pd.DataFrame(
+        {"method": method, "document": document, "paragraph": paragraph, "tokens": 25}
+        | {"reference": text, "candidate": text[: len(method) + document]}
+        for method in ("continuation", "blind", "cheat-5")
+        for document, story in enumerate(tiny.STORIES.values())
+        for paragraph, text in enumerate(story)
+    )
+
+    def resaved(table, name):
+        shouted = table.assign(method=table.method.str.upper()).rename(columns=str.title)
+        shouted.to_csv(name, sep=";", decimal=",", index=False, encoding="utf-8-sig")
+        return name
+
+    clean.to_json("clean.jsonl", orient="records", lines=True)
+    for table, out in [("clean.jsonl", "a.jsonl"), (resaved(clean, "decoded.csv"), "b.jsonl")]:
+        main(["score", table, "--embedder", embedder.name, "--out", out])
+    scored = pd.read_json("a.jsonl", lines=True, precise_float=True)
+    main(["report", "a.jsonl", "--out", "a"])
+    assert "specific" in set(pd.read_csv("a/results.csv").score)
+    for table in ("b.jsonl", resaved(scored, "scored.csv")):
+        main(["report", table, "--out", "b"])
+        pd.testing.assert_frame_equal(pd.read_csv("b/results.csv"), pd.read_csv("a/results.csv"))
 
 
 def test_the_stages_give_what_the_whole_experiment_gives(flags, folder_of, embedder, tmp_path, monkeypatch):

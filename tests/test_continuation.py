@@ -76,30 +76,13 @@ def test_the_scrub_finds_a_known_depth(llama, embedder):
 def test_no_switch_is_reported_when_the_ends_do_not_differ():
     noise = torch.randn(2, 40, generator=torch.Generator().manual_seed(0)).numpy()
     samples = pd.DataFrame(
-        {
-            "pair": 0,
-            "direction": "A below",
-            "depth": [0, 1, 2, 3] * 10,
-            "cosine_a": noise[0],
-            "cosine_b": noise[1],
-        }
+        {"pair": 0, "direction": "A below", "depth": [0, 1, 2, 3] * 10, "cosine_a": noise[0], "cosine_b": noise[1]}
     )
     assert Scrub([PAIR], [], samples).switches.switch.isna().all()
 
 
 def test_on_real_weights_continuation_beats_first_token_which_beats_blind(smol):
-    topics = [
-        "tides",
-        "jazz",
-        "honeybees",
-        "chess",
-        "volcanoes",
-        "coffee",
-        "vaccines",
-        "castles",
-        "sleep",
-        "robots",
-    ]
+    topics = ["tides", "jazz", "honeybees", "chess", "volcanoes", "coffee", "vaccines", "castles", "sleep", "robots"]
     prompts = [f"Write three short paragraphs about {topic}." for topic in topics]
     _, acts = smol.write_and_capture(prompts, max_tokens=130)
     decoders = [pt.Continuation(smol), pt.FirstTokenOnly(smol), pt.Blind(smol)]

@@ -23,11 +23,7 @@ def test_the_tiny_tokenizers_have_the_styles_they_stand_for():
         codec = Codec(tiny.make_tokenizer(style), None)
         return [piece for piece in codec.pieces(codec.encode_part("day.\n\nThe")) if "\n" in piece]
 
-    assert [around_blank_line(style) for style in ("split", "merged", "whole")] == [
-        ["\n", "\n"],
-        [".\n\n"],
-        ["\n\n"],
-    ]
+    assert [around_blank_line(style) for style in ("split", "merged", "whole")] == [["\n", "\n"], [".\n\n"], ["\n\n"]]
 
 
 texts = st.sampled_from(["The tide rises.", "**Trucks**", "潮汐。", "🌊 ok", "Émile\nwrote", "1. a", "\ufffd x"])
@@ -67,10 +63,7 @@ def test_ids_equal_an_untouched_tokenizers(scope, reference):
         assert document.tokens[: document.paragraphs[0].boundary + 1] == chat
         assert own.codec.encode("The sea.") == plain("The sea.")["input_ids"]
         assert own.codec.encode(plain.decode(chat)).count(plain.bos_token_id) <= 1
-        assert pt.Continuation(own).prompt == [
-            plain.bos_token_id,
-            *plain.encode("\n\n", add_special_tokens=False),
-        ]
+        assert pt.Continuation(own).prompt == [plain.bos_token_id, *plain.encode("\n\n", add_special_tokens=False)]
 
 
 def test_written_documents_keep_the_sampled_ids(llama):

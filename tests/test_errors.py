@@ -14,10 +14,7 @@ def edited(kind=pt.Patch, site=SITE, at=-1, shape=(32,), fill=1.0):
 
 MISTAKES = [
     (edited(site="blocks.1.hook_resid_pots"), r"Unknown hook point.*nearest are blocks\.1\.hook_resid_post"),
-    (
-        lambda s: s.generate(ROWS, hooks=[("blocks.9.hook_mlp_out", print)]),
-        "Unknown hook point.*layers 0 to 2",
-    ),
+    (lambda s: s.generate(ROWS, hooks=[("blocks.9.hook_mlp_out", print)]), "Unknown hook point.*layers 0 to 2"),
     (lambda s: s.capture(ROWS, "blocks.*.nothing", at=0), "Unknown hook point"),
     (lambda s: s.capture(ROWS, "blocks.0.attn.hook_result", at=0), "switched off.*use_attn_result"),
     (lambda s: s.capture(ROWS, layers=[7], at=0), "out of range. Use 0 to 2"),

@@ -3,6 +3,7 @@
 import re
 import runpy
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -144,16 +145,20 @@ def test_an_outline_that_the_prompt_decides_is_decoded(corpus, embedder):
     assert len(OUTLINE_RUBRIC) == 10
 
 
-def test_the_sweep_loads_each_model_once_and_resumes(folder_of, embedder, tmp_path):
-    loaded, models = [], [folder_of("llama"), folder_of("qwen3")]
+def test_the_sweep_studies_each_model_once_for_one_autoencoder(folder_of, embedder, tmp_path, monkeypatch):
+    studied, models, usual = [], [folder_of("llama"), folder_of("qwen3")], Nearest(embedder, ["a", "b"])
     options = {"embedder": embedder, "sizes": Sizes(8, 3, 12), "max_tokens": 4}
+    monkeypatch.setattr(
+        "parascope_tl.analysis.model_sweep.write_corpus",
+        lambda scope, *args, **more: studied.append(scope.identity.name) or pt.write_corpus(scope, *args, **more),
+    )
 
-    def sweep(names, **more):
-        load = lambda name: loaded.append(name) or pt.Scope.load(name, device="cpu")  # noqa: E731
-        return model_sweep(names, tmp_path, Nearest(embedder, ["a", "b"]), load=load, **options, **more)
+    def sweep(names, autoencoder=usual, **more):
+        return model_sweep(names, tmp_path, autoencoder, load=partial(pt.Scope.load, device="cpu"), **options, **more)
 
     first, both = sweep(models[:1]), sweep(models)
-    assert loaded == models
+    assert studied == models
+    assert set(sweep(models[:1], Nearest(embedder, ["c"])).samples.query("method == 'TAE'").candidate) == {"c"}
     pd.testing.assert_frame_equal(both.samples[: len(first.samples)], first.samples)
     exact = sweep(models, decoders=lambda _: [Scripted(lambda own, row: own.paragraphs[row.paragraph].text)]).scores
     assert list(exact.query("method == 'scripted' and score == 'cosine'")["mean"]) == pytest.approx([1, 1])

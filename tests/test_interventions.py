@@ -63,11 +63,7 @@ def test_steering_without_a_position_edits_every_token(scope, reference):
 
 def test_interventions_and_plain_hooks_compose_in_order(scope, reference):
     prompts, values = random_tokens(4, 6), vectors(2, 32)
-    hooks = [
-        pt.Patch(SITE, at=[1, 3], value=values),
-        (SITE, lambda state, hook: state * 2),
-        Negate(SITE, at=1),
-    ]
+    hooks = [pt.Patch(SITE, at=[1, 3], value=values), (SITE, lambda state, hook: state * 2), Negate(SITE, at=1)]
     edits = [(SITE, 1, lambda h: -values[0]), (SITE, 3, lambda h: values[1])]
     edits += [(SITE, position, lambda h: h * 2) for position in range(12)]
     expected = [reference.greedy(prompt, 4, edits) for prompt in prompts]
@@ -170,6 +166,9 @@ def test_a_hook_point_of_ones_own_acts_as_a_named_one(scope):
     with scope.hook_point("mine", after=scope.model.blocks[1]):
         acts = scope.capture(prompts, ["mine", named], at=-1)
         found = scope.generate(prompts, hooks=[pt.Patch("mine", at=-1, value=value)], **settings)
+        negated = scope.generate(prompts, hooks=[("mine", lambda state, hook: -state)], **settings)
+    assert negated == scope.generate(prompts, hooks=[(named, lambda state, hook: -state)], **settings)
+    assert negated != scope.generate(prompts, **settings)
     assert_close(acts["mine"], acts[named])
     assert found == scope.generate(prompts, hooks=[pt.Patch(named, at=-1, value=value)], **settings)
     assert found != scope.generate(prompts, **settings)

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import scipy.linalg
@@ -109,7 +111,7 @@ def test_a_probe_refuses_other_models_sites_encoders_and_truncation(corpus, embe
     with pytest.raises(pt.ParascopeError, match=r"needs blocks\.0\.hook_attn_out.*holds blocks\.0\.hook_resid_pre"):
         probe.predict(llama.capture([[5]], at=0))
     with pytest.raises(pt.ParascopeError, match="not of another"):
-        probe.require_encoder("another")
+        probe.require_encoder(SimpleNamespace(name="another"))
     probe.save(path := tmp_path / "probe.safetensors")
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(pt.ParascopeError, match=r"probe\.safetensors is truncated"):

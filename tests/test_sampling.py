@@ -45,12 +45,7 @@ def test_text_depends_on_the_seed_and_row_alone(scope):
     assert scope.generate(prompts, seed=1, **settings) != whole
 
 
-@given(
-    st.lists(st.integers(1, 70), min_size=1, max_size=6),
-    st.integers(1, 4),
-    st.integers(1, 9),
-    st.integers(0, 99),
-)
+@given(st.lists(st.integers(1, 70), min_size=1, max_size=6), st.integers(1, 4), st.integers(1, 9), st.integers(0, 99))
 def test_any_batching_gives_the_same_samples(llama, lengths, samples, batch_size, seed):
     prompts = random_tokens(*lengths, seed=seed)
     settings = {"samples": samples, "seed": seed, "max_tokens": 5, "stop": pt.BoundaryRule("letter", "[a-z]")}

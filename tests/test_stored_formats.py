@@ -41,14 +41,18 @@ def test_the_probe_the_autoencoder_and_stored_embeddings(model):
     assert_close(probe.predict(corpus.take("test"))[0], torch.tensor(EXPECTED["probe"]))
     finished = train_autoencoder(corpus, "autoencoder", model, encoder, design=Design(tokens=6, rank=1))
     assert pt.TAE(probe, finished).decode(corpus.take("test")[:2], temperature=0) == EXPECTED["tae"]
-    expected, encoder.embed = encoder.embed(["0 sea"]).vectors, None
-    assert_close(ShardEmbeddings(corpus, 0, encoder).embed(["0 sea"]).vectors, expected)
+    embed, embedded = encoder.embed, []
+    encoder.embed = lambda texts: embedded.extend(texts) or embed(texts)
+    assert_close(ShardEmbeddings(corpus, 0, encoder).embed(["0 sea"]).vectors, embed(["0 sea"]).vectors)
+    assert len(embedded) == 1  # the check that the encoder is still the same
 
 
 def test_a_checkpoint_resumes(model):
     examples, steps = [Example([5, 6, 7 + n], [9, n + 10]) for n in range(5)], []
     training, path = Training(batch_size=2, rate=1e-2, epochs=2), Path("checkpoint.safetensors")
-    losses = train(Adapter.create(model, 1, 2), examples, lambda rows: steps.append(rows) or [], training, None, path)
+    losses = train(Adapter.create(model, 1, 2), examples, lambda rows: steps.append(rows) or [], training, None, path)[
+        "losses"
+    ]
     assert len(steps) == 2
     assert losses == pytest.approx(EXPECTED["losses"], abs=1e-3)
 

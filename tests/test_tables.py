@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from parascope_tl import ParascopeError
 from parascope_tl.files.atomic import atomic_path
+from parascope_tl.files.cells import as_number
 from parascope_tl.files.tables import read_table, write_csv
 
 COLUMNS = ["topic_a", "topic_b"]
@@ -59,6 +60,19 @@ def test_bad_files_name_the_line_and_cause(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ParascopeError, match=message):
         list(read_table(tmp_path / name, COLUMNS))
+
+
+@pytest.mark.parametrize(("cell", "number"), [("7", 7), (" -0,451", -0.451), ("1,5E-05", 1.5e-5), ("", None)])
+def test_numbers_as_people_save_them(tmp_path, cell, number):
+    (tmp_path / "a.csv").write_text(f"text;Score\na;{cell}\n")
+    assert next(read_table(tmp_path / "a.csv", ["text"], converters={"score": as_number}))["score"] == number
+
+
+@pytest.mark.parametrize(("cell", "advice"), [("1,024", "decimals or thousands"), ("high", "Make it a number")])
+def test_a_doubtful_number_is_refused_by_line(tmp_path, cell, advice):
+    (tmp_path / "a.csv").write_text(f"text;score\na;1\nb;{cell}\n")
+    with pytest.raises(ParascopeError, match=f"line 3: 'score' is '{cell}'.*{advice}"):
+        list(read_table(tmp_path / "a.csv", ["text"], converters={"score": as_number}))
 
 
 cells = st.text('ab ,;|\t"\né', min_size=1).map(str.strip).filter(bool)

@@ -50,7 +50,7 @@ def test_a_trained_adapter_loads_in_plain_peft_and_leaves_the_base_alone(family,
     scope, tokens = pt.Scope.load(folder_of(family), device="cpu", dtype="float32"), torch.tensor(random_tokens(6))
     before, trainable = scope.model(tokens), [weight.requires_grad for weight in scope.model.parameters()]
     adapter = Adapter.create(scope, rank=4, alpha=8)
-    losses = train(adapter, EXAMPLES, injections, Training(epochs=12, batch_size=4, rate=1e-2))
+    losses = train(adapter, EXAMPLES, injections, Training(epochs=12, batch_size=4, rate=1e-2))["losses"]
     assert losses[-1] < 0.8 * losses[0]
     adapter.save(tmp_path)
     plain = peft.PeftModel.from_pretrained(Reference(folder_of(family)).model, tmp_path)
@@ -73,7 +73,7 @@ def test_a_checkpoint_resumes_exactly(llama, tmp_path):
             return injections(rows)
 
         adapter = Adapter.create(llama, rank=4, alpha=8, dropout=0.2)
-        losses = train(adapter, EXAMPLES, hooks, training, checkpoint=tmp_path / name, checkpoint_every=3)
+        losses = train(adapter, EXAMPLES, hooks, training, checkpoint=tmp_path / name, checkpoint_every=3)["losses"]
         return losses, adapter.peft.state_dict(), next(steps)
 
     with pytest.raises(KeyboardInterrupt):
@@ -107,6 +107,6 @@ def test_training_on_a_gpu_follows_the_cpu(folder_of, family, dtype, tolerance):
 
     def losses(**place):
         adapter = Adapter.create(pt.Scope.load(folder_of(family), **place), rank=4, alpha=8)
-        return train(adapter, EXAMPLES, injections, Training(epochs=8, batch_size=4, rate=1e-2))
+        return train(adapter, EXAMPLES, injections, Training(epochs=8, batch_size=4, rate=1e-2))["losses"]
 
     assert losses(device="cuda", dtype=dtype) == pytest.approx(losses(device="cpu", dtype="float32"), abs=tolerance)

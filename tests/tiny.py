@@ -36,10 +36,7 @@ def make_tokenizer(style="split", adds_bos=False):
         core.pre_tokenizer = pre_tokenizers.Sequence([*split, byte_level])
         core.decoder = decoders.ByteLevel()
         trainer = trainers.BpeTrainer(
-            vocab_size=330,
-            initial_alphabet=byte_level.alphabet(),
-            special_tokens=SPECIAL,
-            show_progress=False,
+            vocab_size=330, initial_alphabet=byte_level.alphabet(), special_tokens=SPECIAL, show_progress=False
         )
         core.train_from_iterator(TRAINING_TEXT, trainer)
     if adds_bos:
@@ -126,10 +123,7 @@ def load_hooked(family, folder, process=False):
         "llama": ("llama", llama),
         "qwen3": ("qwen3", llama | {"use_qk_norm": True}),
         "gemma2": ("gemma", gemma | {"attn_scores_soft_cap": 2.0, "output_logits_soft_cap": 30.0}),
-        "gemma3": (
-            "gemma",
-            gemma | {"use_qk_norm": True, "rotary_base": 1000000, "rotary_base_local": 10000},
-        ),
+        "gemma3": ("gemma", gemma | {"use_qk_norm": True, "rotary_base": 1000000, "rotary_base_local": 10000}),
         "gpt2": ("gpt2", {"act_fn": "gelu_new", "d_mlp": 128}),
         "neox": ("neox", rotary | {"rotary_dim": 2, "act_fn": "gelu", "parallel_attn_mlp": True}),
     }[family]

@@ -18,11 +18,11 @@ from harness import OURS, Bench, Job, main
 import parascope_tl as pt
 from parascope_tl.analysis.scrub import layer_scrub
 from parascope_tl.analysis.temporal import temporal_scan
+from parascope_tl.analysis.topic_pairs import builtin_pairs
 from parascope_tl.decoders.base import per_row
 from parascope_tl.scoring.cosine import Embedder
 
 _COMMAND = str(Path(sys.executable).with_name("parascope-tl"))
-_PAIR = ("polycystic kidney disease", "monster trucks")
 
 
 class TransformersContinuation(pt.Continuation):
@@ -43,17 +43,19 @@ def measure(bench: Bench) -> None:
         run = partial(subprocess.run, capture_output=True)
         flags = {"--help": ["--help"], "a wrong flag": ["corpus", "--wrong"]}
         bench.compare("start-up", {name: partial(run, [_COMMAND, *own]) for name, own in flags.items()})
-    _compare(bench, "layer-scrub", layer_scrub, samples=12, step=2)
-    _compare(bench, "temporal", temporal_scan, samples=32, step=2)
+    _compare(bench, "layer-scrub", layer_scrub, [], samples=12, step=2)
+    _compare(
+        bench, "temporal", partial(temporal_scan, pairs=builtin_pairs()[:1]), ["--pair-count=1"], samples=32, step=2
+    )
 
 
-def _compare(bench: Bench, name: str, experiment: Callable[..., Any], **settings: int) -> None:
+def _compare(bench: Bench, name: str, experiment: Callable[..., Any], flags: list[str], **settings: int) -> None:
     if not bench.wants(f"experiment {name}"):
         return
     options = bench.options
-    in_python = partial(experiment, bench.scope, [_PAIR], embedder=Embedder(device=bench.device), **settings)
+    in_python = partial(experiment, bench.scope, embedder=Embedder(device=bench.device), **settings)
     given = settings | {"model": options.model, "device": bench.device, "dtype": str(bench.dtype).split(".")[1]}
-    flags = [*(f"--{flag}={value}" for flag, value in given.items()), "--pair", *_PAIR]
+    flags = [*(f"--{flag}={value}" for flag, value in given.items()), *flags]
     script = Path(__file__).parent.parent / f"{name.replace('-', '_')}.py"
     contenders: dict[str, Job] = {
         OURS: in_python,

@@ -9,6 +9,7 @@ import pandas as pd
 from ..decoders.base import Decoder
 from ..decoders.baselines import Blind, Regenerated, cheat_guesses
 from ..decoders.controls import PreviousParagraph
+from ..defaults import CHEAT_CURVE
 from ..errors import ParascopeError, require_positive
 from ..lens.activations import Activations
 from ..lens.scope import Scope
@@ -17,8 +18,6 @@ from ..scoring.planning import MIN_TOKENS
 from ..viz import plots
 from .comparison import Written, decode_all
 from .results import method_scores, tokens_shown
-
-KS = (1, 2, 3, 5, 10, 15, 20, 30, 50, 100)
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,7 +47,7 @@ class CheatCurve:
 def cheat_sweep(
     scope: Scope,
     acts: Activations,
-    ks: Sequence[int] = KS,
+    ks: Sequence[int] = CHEAT_CURVE,
     *,
     decoders: Sequence[Decoder] = (),
     embedder: Embedder | None = None,

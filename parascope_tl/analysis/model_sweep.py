@@ -9,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 
+from .. import defaults
 from ..data.corpus import Corpus, prompts_for_splits
 from ..data.corpus_writer import write_corpus
 from ..decoders.autoencoder import Autoencoder
@@ -31,9 +32,9 @@ from .results import long_enough, method_scores
 
 @dataclass(frozen=True)
 class Sizes:
-    train_documents: int = 2000
-    test_documents: int = 160
-    document_tokens: int = 512
+    train_documents: int = defaults.TRAIN_DOCUMENTS
+    test_documents: int = defaults.TEST_DOCUMENTS
+    document_tokens: int = defaults.DOCUMENT_TOKENS
 
     def __post_init__(self) -> None:
         require_positive(**vars(self))
@@ -74,7 +75,7 @@ def model_sweep(
     """Each model answers the same prompts and gets its own probes. All share the autoencoder, which may be a
     function that makes it from the first model and its corpus. `decoders` gives further ones for a model.
 
-    Only one model is in memory at a time, and without `decoders` a finished one is not loaded again.
+    Only one model is in memory at a time, and without `decoders` a finished one is not studied again.
     """
     names = [Path(model).name for model in models]
     if not names or len(set(names)) < len(names):
@@ -92,9 +93,7 @@ def model_sweep(
         del first
     made_from = [autoencoder.identity, embedder.name, sizes, chat, settings]
 
-    def study(model: str, name: str) -> pd.DataFrame:
-        gc.collect()  # the last model is freed only once its reference cycles are
-        scope = load(model)
+    def study(scope: Scope, name: str) -> pd.DataFrame:
         corpus = corpus_of(scope, name)
         corpus.require_unseen(autoencoder.held_out, "The autoencoder")
         probe, context = (
@@ -106,10 +105,10 @@ def model_sweep(
         decoded = decode_all(with_shuffled(methods), held_out_rows(scope, corpus, methods, None), **settings)
         return decoded.join(score_table(decoded, embedder, specificity=True)).assign(model=name)
 
-    tables = []
-    for model, name in zip(models, names, strict=True):
-        # Nothing tells when further decoders have changed, and a folder's weights can change under one name.
-        stamps = sorted((path.name, path.stat().st_mtime_ns) for path in Path(model).glob("*"))
-        run = partial(study, model, name)
-        tables.append(run() if decoders else cache.table([model, stamps, made_from], run))
-    return Sweep(pd.concat(tables, ignore_index=True))
+    def table(model: str, name: str) -> pd.DataFrame:
+        gc.collect()  # the last model is freed only once its reference cycles are
+        scope = load(model)
+        key, run = [scope.identity, scope.dtype, scope.boundary, made_from], partial(study, scope, name)
+        return run() if decoders else cache.table(key, run)  # nothing tells when further decoders have changed
+
+    return Sweep(pd.concat(map(table, models, names), ignore_index=True))

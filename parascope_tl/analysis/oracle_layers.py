@@ -1,6 +1,6 @@
 """Oracles that read one, three and six layers, compared at one training budget."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,17 +13,18 @@ from ..lens.scope import Scope
 from ..oracle.asking import Oracle
 from ..oracle.baselines import best_single_layer, probe_answers, probe_rows, reading_answers
 from ..oracle.config import Order, standard_layers
-from ..oracle.evaluation import HELD_OUT, ORACLE, TRAINED, Evaluation, layer_reliance, oracle_answers
+from ..oracle.evaluation import HELD_OUT, ORACLE, TRAINED, Evaluation, oracle_answers
 from ..oracle.exam import Exam, at_the_end
 from ..oracle.questions import PARAPHRASES, Drill, Question, training_questions
+from ..oracle.reliance import layer_reliance
 from ..oracle.tasks import Task
-from ..oracle.trainer import Training
+from ..oracle.trainer import Training, final_loss
 from ..oracle.training import Lora, fits_in_memory, train_oracle, usual_rate
 from ..oracle.vectors import TargetVectors
 from ..scoring.statistics import summarise
 from ..viz.views import View, token_view
 
-_ORDER_WINDOW = 2
+Tables = Iterator[pd.DataFrame]
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,15 @@ class Variant:
         if self.order:
             return f"{self.layers}L, {self.order}-major"
         return f"{self.layers}L, Ns {self.resamples}" if self.layers else "best single layer"
+
+    @property
+    def folder(self) -> str:
+        return self.name.replace(",", "").replace(" ", "-")
+
+    @property
+    def window(self) -> int:
+        """How many tokens it is tested on."""
+        return 2 if self.order else 1
 
 
 @dataclass(frozen=True)
@@ -103,74 +113,92 @@ def compare_layers(
     seed: int = 0,
 ) -> LayerStudy:
     """Train and test each variant in `folder`, where a stopped run resumes. Each also trains on `also`."""
-    variants, budget, cache = variants or standard_variants(), budget or Budget(), Cache(Path(folder) / ".cache")
-    trained = [task for task in tasks if task.train and not task.held_out]
-    if not any(task.test for task in trained):
-        raise ParascopeError("Give a task that is not held out, and has both training and test rows.")
-    lessons = {
-        own: [*_lessons(scope, tasks, len(trained), own, budget, drill or Drill(window=4), seed), *also]
-        for own in variants
-    }
-    counts = {own.layers or 1 for own in variants}
-    vectors = TargetVectors(
-        scope, (n for count in counts for own in standard_layers(scope.n_layers, count) for n in own)
-    )
-    probe_texts = min(1000, _texts(len(trained), 1, budget))
-    every = [question for own in lessons.values() for question in own]
-    shared = vectors if fits_in_memory(every, vectors) else None
-    if shared:
-        probed = [at_the_end(scope.codec, own, item) for own in trained for item in probe_rows(own, probe_texts, seed)]
-        vectors.fill([*every, *probed])
-
-    def exam(task: Task, window: int = 1, most: int | None = None) -> Exam:
-        texts = most or (budget.test_texts if task in trained else budget.held_out_texts)
-        return Exam.of(scope.codec, task, texts, window=window, seed=seed)
-
-    tested = [task for task in tasks if task.test]
-    for task in tested:
-        exam(task)  # refuse one that cannot be set before any training
+    variants, course = variants or standard_variants(), _Course(scope, tasks, budget or Budget(), Path(folder), seed)
+    lessons = {own: [*course.lessons(own, drill or Drill(window=4)), *also] for own in variants}
+    vectors = TargetVectors(scope, _layers_read(variants, scope.n_layers))
+    shared = course.shared(vectors, [question for own in lessons.values() for question in own])
     # One rate for all, or a larger Ns could be trained at another.
-    oracles, answers, rate = {}, [], rate or usual_rate(min(map(len, lessons.values())))
+    training = Training(batch_size=batch_size, rate=rate or usual_rate(min(map(len, lessons.values()))), seed=seed)
+    train = partial(train_oracle, scope, lora=lora, training=training, vectors=shared)
+    described, answers = [], list[pd.DataFrame]()
     for variant in variants:
-        layers = variant.layers or [best_single_layer(vectors, trained, probe_texts, seed)]
-        training = Training(batch_size=batch_size, rate=rate, seed=seed)
-        own_folder = Path(folder) / variant.name.replace(",", "").replace(" ", "-")
-        options = {"order": variant.order or "layer", "lora": lora, "training": training, "vectors": shared}
-        oracle = train_oracle(scope, lessons[variant], own_folder, layers=layers, **options)  # type: ignore[arg-type]
-        is_main = variant == variants[0]
-        for task in [own for own in tested if own in trained or not variant.order]:
-            own = exam(task, _ORDER_WINDOW if variant.order else 1)
-            table = cache.table([oracle.config, own, is_main], partial(oracle_answers, oracle, own, vectors, is_main))
-            answers.append(table.assign(method=table.method.replace({ORACLE: variant.name})))
-        oracles[variant.name] = _describe(oracle)
-        if is_main:
+        layers = variant.layers or [best_single_layer(vectors, course.trained, course.probe_texts, seed)]
+        oracle = train(lessons[variant], Path(folder) / variant.folder, layers=layers, order=variant.order or "layer")
+        answers += course.answers(variant, oracle, vectors, with_control=variant == variants[0])
+        described.append({"oracle": variant.name} | _describe(oracle))
+        if variant == variants[0]:
             main = oracle
-    for task in tested:
-        key = [scope.identity, own := exam(task), main.layers, probe_texts]
-        answers.append(
-            cache.table([*key, "probe"], partial(probe_answers, vectors, main.layers, own, probe_texts, seed))
-        )
-        answers.append(cache.table([*key, "reading"], partial(reading_answers, scope, own)))
-    ablated = [exam(task, most=budget.ablated_texts) for task in trained if task.test]
-    drops = [cache.table([main.config, own, "drops"], partial(layer_reliance, main, own, vectors)) for own in ablated]
-    table = pd.concat(answers, ignore_index=True)
-    table["group"] = table.task.isin([task.name for task in trained]).map({True: TRAINED, False: HELD_OUT})
+    evaluation = course.evaluation([*answers, *course.baselines(main.layers, vectors)])
     prompt = scope.codec.pieces(main.prompter.tokens(main.layers, 1, "(the question)"))
-    described = pd.DataFrame.from_dict(oracles, orient="index").rename_axis("oracle").reset_index()
-    return LayerStudy(Evaluation(table), described, pd.concat(drops), prompt, main.prompter.slots(main.layers, 1))
+    slots = main.prompter.slots(main.layers, 1)
+    return LayerStudy(evaluation, pd.DataFrame(described), course.drops(main, vectors), prompt, slots)
 
 
-def _texts(tasks: int, resamples: int, budget: Budget) -> int:
-    return max(1, budget.examples // (PARAPHRASES * resamples * tasks)) if budget.examples else 6000
+def _layers_read(variants: Sequence[Variant], n_layers: int) -> set[int]:
+    return {layer for variant in variants for own in standard_layers(n_layers, variant.layers or 1) for layer in own}
 
 
-def _lessons(
-    scope: Scope, tasks: Sequence[Task], trained: int, variant: Variant, budget: Budget, drill: Drill, seed: int
-) -> list[Question]:
-    drill = replace(drill, resamples=variant.resamples, window=max(drill.window, _ORDER_WINDOW * bool(variant.order)))
-    return training_questions(
-        scope.codec, tasks, texts=_texts(trained, variant.resamples, budget), drill=drill, seed=seed
-    )
+class _Course:
+    """The lessons and exams that one budget allows. Marked exams are kept on disk."""
+
+    def __init__(self, scope: Scope, tasks: Sequence[Task], budget: Budget, folder: Path, seed: int) -> None:
+        self._scope, self._tasks, self._budget, self._seed = scope, tasks, budget, seed
+        self._cache = Cache(folder / ".cache")
+        self.trained = [task for task in tasks if task.train and not task.held_out]
+        if not any(task.test for task in self.trained):
+            raise ParascopeError("Give a task that is not held out, and has both training and test rows.")
+        self.probe_texts = min(1000, self._texts(resamples=1))
+        # Set now, so that one that cannot be is refused before any training.
+        self._exams = [self._exam(task) for task in tasks if task.test]
+
+    def lessons(self, variant: Variant, drill: Drill) -> list[Question]:
+        drill = replace(drill, resamples=variant.resamples, window=max(drill.window, variant.window))
+        texts = self._texts(variant.resamples)
+        return training_questions(self._scope.codec, self._tasks, texts=texts, drill=drill, seed=self._seed)
+
+    def shared(self, vectors: TargetVectors, questions: Sequence[Question]) -> TargetVectors | None:
+        """The vectors, filled for every oracle and probe by one run of the target, if they fit."""
+        if not fits_in_memory(questions, vectors):
+            return None
+        probed = [(task, item) for task in self.trained for item in probe_rows(task, self.probe_texts, self._seed)]
+        vectors.fill([*questions, *(at_the_end(self._scope.codec, *own) for own in probed)])
+        return vectors
+
+    def answers(self, variant: Variant, oracle: Oracle, vectors: TargetVectors, with_control: bool) -> Tables:
+        exams = self._trained_exams(variant.window) if variant.order else self._exams
+        for exam in exams:
+            ask = partial(oracle_answers, oracle, exam, vectors, with_control)
+            table = self._cache.table([oracle.config, exam, with_control], ask)
+            yield table.assign(method=table.method.replace({ORACLE: variant.name}))
+
+    def baselines(self, layers: Sequence[int], vectors: TargetVectors) -> Tables:
+        for exam in self._exams:
+            key = [self._scope.identity, exam, layers, self.probe_texts]
+            probe = partial(probe_answers, vectors, layers, exam, self.probe_texts, self._seed)
+            yield self._cache.table([*key, "probe"], probe)
+            yield self._cache.table([*key, "reading"], partial(reading_answers, self._scope, exam))
+
+    def drops(self, oracle: Oracle, vectors: TargetVectors) -> pd.DataFrame:
+        return pd.concat(
+            self._cache.table([oracle.config, exam, "drops"], partial(layer_reliance, oracle, exam, vectors))
+            for exam in self._trained_exams(texts=self._budget.ablated_texts)
+        )
+
+    def evaluation(self, answers: Sequence[pd.DataFrame]) -> Evaluation:
+        table = pd.concat(answers, ignore_index=True)
+        was_trained = table.task.isin([task.name for task in self.trained])
+        return Evaluation(table.assign(group=was_trained.map({True: TRAINED, False: HELD_OUT})))
+
+    def _trained_exams(self, window: int = 1, texts: int | None = None) -> list[Exam]:
+        return [self._exam(task, window, texts) for task in self.trained if task.test]
+
+    def _exam(self, task: Task, window: int = 1, texts: int | None = None) -> Exam:
+        usual = self._budget.test_texts if task in self.trained else self._budget.held_out_texts
+        return Exam.of(self._scope.codec, task, texts or usual, window=window, seed=self._seed)
+
+    def _texts(self, resamples: int) -> int:
+        examples = self._budget.examples
+        return max(1, examples // (PARAPHRASES * resamples * len(self.trained))) if examples else 6000
 
 
 def _describe(oracle: Oracle) -> dict[str, object]:
@@ -179,5 +207,5 @@ def _describe(oracle: Oracle) -> dict[str, object]:
         "tested on layers": " ".join(map(str, oracle.layers)),
         "examples": sum(record["examples"].values()),
         "texts": len(record["texts"]),
-        "final loss": float(pd.Series(record["losses"][-30:]).mean()),
+        "final loss": final_loss(record),
     }

@@ -11,7 +11,7 @@ from ..data.corpus import Corpus
 from ..decoders.autoencoder import Autoencoder
 from ..decoders.base import Decoder
 from ..decoders.oracle import OracleDesign
-from ..decoders.oracle_training import train_paragraph_oracle
+from ..decoders.oracle_training import TRAINING, train_paragraph_oracle
 from ..decoders.tae import TAE
 from ..files.cache import Cache
 from ..lens.scope import Scope
@@ -48,11 +48,14 @@ def search_designs(
 ) -> pd.DataFrame:
     """Train an oracle on `paragraphs` rows for each change, and score it and TAE on the validation documents."""
     decoders: list[Decoder] = [TAE(probe, autoencoder)]
+    training = replace(TRAINING, seed=settings.get("seed", 0))
     for name, change in changes.items():
         design = replace(base or OracleDesign(wary=True), **{key: own for key, own in change.items() if key != "probe"})
         helpers = (None, None) if "probe" in change else (probe, autoencoder)
         own_folder = Path(folder) / name.replace(" ", "-")
-        oracle = train_paragraph_oracle(corpus, own_folder, scope, *helpers, design=design, paragraphs=paragraphs)
+        oracle = train_paragraph_oracle(
+            corpus, own_folder, scope, *helpers, design=design, training=training, paragraphs=paragraphs
+        )
         oracle.name = name
         decoders.append(Remembered(oracle, Cache(Path(folder) / ".cache"), [design, oracle.record]))
     decoded = decode_all(decoders, held_out_rows(scope, corpus, decoders, documents, "validation"), **settings)

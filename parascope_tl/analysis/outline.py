@@ -1,13 +1,16 @@
 """Reading a whole document's outline from the prompt's last token."""
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
 import pandas as pd
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
+from .. import defaults
 from ..data.chat import ChatModel, quoted
 from ..data.corpus import Corpus, Split
 from ..decoders.autoencoder import Autoencoder
@@ -16,9 +19,9 @@ from ..decoders.controls import PreviousParagraph, rows_of_other_documents
 from ..decoders.tae import TAE
 from ..errors import ParascopeError, require_positive
 from ..lens.activations import Activations
-from ..maps.examples import Chunks
-from ..maps.fitting import default_sites, fit_on_chunks
-from ..maps.probe import Origin, Probe, features_of
+from ..maps.encoders import Encoder
+from ..maps.fitting import Fitting, default_sites, fit_on_chunks, origin_in
+from ..maps.probe import Probe, features_of
 from ..scoring.cosine import Embedder
 from ..scoring.judge import Judge
 from ..scoring.statistics import summarise
@@ -77,8 +80,8 @@ def outline_study(
     *,
     decoders: Sequence[Decoder] = (),
     embedder: Embedder | None = None,
-    train_documents: int = 2000,
-    test_documents: int = 160,
+    train_documents: int = defaults.TRAIN_DOCUMENTS,
+    test_documents: int = defaults.TEST_DOCUMENTS,
     outline_tokens: int = 64,
     **settings: Any,
 ) -> Outlines:
@@ -86,61 +89,73 @@ def outline_study(
     require_positive(train_documents=train_documents, test_documents=test_documents, outline_tokens=outline_tokens)
     corpus.require_unseen(autoencoder.held_out, "The autoencoder")
     encoder, embedder, sites = autoencoder.encoder, embedder or Embedder(), default_sites(corpus.sites)
-    counts: dict[Split, int] = {
-        "train": train_documents,
-        "validation": -(-train_documents // 8),
-        "test": test_documents,
-    }
-    rows, outlines, failed = {}, {}, 0
-    for split, count in counts.items():
-        acts = _prompt_ends(corpus, split, count, [*sites, *(site for own in decoders for site in own.sites)])
-        texts = write_outlines(outliner, acts, outline_tokens)
-        others = write_outlines(second_outliner, acts, outline_tokens) if split == "test" else texts
-        kept = [row for row, both in enumerate(zip(texts, others, strict=True)) if all(both)]
+    settings = {"max_tokens": outline_tokens} | settings
+
+    def outlined(split: Split, documents: int, *outliners: ChatModel) -> _Outlined:
+        acts = _prompt_ends(corpus, split, documents, [*sites, *(site for own in decoders for site in own.sites)])
+        return _Outlined.of(acts, split, outliners, outline_tokens)
+
+    known = [outlined("train", train_documents, outliner), outlined("validation", -(-train_documents // 8), outliner)]
+    test = outlined("test", test_documents, outliner, second_outliner)
+    probe, control = (_fit(corpus, known, encoder, own, embedder.device) for own in (sites, list[str]()))
+    written = _write_each_way(test, probe, control, autoencoder, settings)
+    table = decode_all([*(Written(*own) for own in written.items()), *decoders], test.acts, **settings)
+    truth_of = dict(zip((row.document for row in test.acts.rows), test.outlines[0], strict=True))
+    table = table[["method", "document", "sample", "candidate"]].assign(reference=table.document.map(truth_of))
+    scored = table.join(embedder.cosine(list(table.reference), list(table.candidate)))
+    return Outlines(scored, probe, sum(own.failed for own in [*known, test]))
+
+
+@dataclass(frozen=True)
+class _Outlined:
+    """The rows that every outliner gave an outline of."""
+
+    acts: Activations
+    outlines: list[list[str]]
+    """By outliner, then by row."""
+    failed: int
+
+    @classmethod
+    def of(cls, acts: Activations, split: Split, outliners: Sequence[ChatModel], max_tokens: int) -> Self:
+        replies = [write_outlines(outliner, acts, max_tokens) for outliner in outliners]
+        kept = [row for row, own in enumerate(zip(*replies, strict=True)) if all(own)]
         if len(kept) < 1 + (split != "validation"):
             raise ParascopeError(
                 f"The outliners gave {len(kept)} outlines of {len(acts)} {split} documents. Check them."
             )
-        rows[split], outlines[split] = acts[kept], [str(texts[row]) for row in kept]
-        seconds, failed = [[str(others[row])] for row in kept], failed + len(acts) - len(kept)
+        return cls(acts[kept], [[str(own[row]) for row in kept] for own in replies], len(acts) - len(kept))
 
-    def fit(inputs: Callable[[Activations], torch.Tensor], read: list[str]) -> Probe:
-        pairs = [(inputs(rows[split]), encoder.embed(outlines[split]).vectors) for split in list(counts)[:2]]
-        train, validation = ([lambda own=own: own] for own in pairs)
-        origin = Origin(corpus.model, read, encoder.name, corpus.digest, corpus.settings["test"])
-        return _fit(train, validation, origin, embedder.device)
+    def features(self, encoder: Encoder, sites: Sequence[str]) -> Float[Tensor, "row input"]:
+        """With no sites, the prompts' embeddings."""
+        if sites:
+            return features_of(self.acts, sites)
+        return encoder.embed([document.prompt for document, _ in self.acts.sources]).vectors
 
-    def prompts(acts: Activations) -> torch.Tensor:
-        return encoder.embed([document.prompt for document, _ in acts.sources]).vectors
 
-    test, truths = rows["test"], outlines["test"]
-    probe, settings = fit(lambda acts: features_of(acts, sites), sites), {"max_tokens": outline_tokens} | settings
-    donors, guessed = (
-        rows_of_other_documents(test, settings.get("seed", 0)),
-        TAE(probe, autoencoder).decode(test, **settings),
-    )
+def _fit(corpus: Corpus, known: list[_Outlined], encoder: Encoder, sites: list[str], device: torch.device) -> Probe:
+    train, validation = ((own.features(encoder, sites), encoder.embed(own.outlines[0]).vectors) for own in known)
+    origin = origin_in(corpus, encoder, sites, target="outline")
+    return fit_on_chunks([lambda: train], [lambda: validation], origin, Fitting(device=device))
+
+
+def _write_each_way(
+    test: _Outlined, probe: Probe, control: Probe, autoencoder: Autoencoder, settings: dict[str, Any]
+) -> dict[str, list[list[str]]]:
+    (truths, seconds), encoder = test.outlines, autoencoder.encoder
+    donors = rows_of_other_documents(test.acts, settings.get("seed", 0))
+    guessed = TAE(probe, autoencoder).decode(test.acts, **settings)
     with torch.no_grad():
-        from_prompt = fit(prompts, [])(prompts(test))
-    written = {
+        from_prompt = control(test.features(encoder, []))
+    return {
         PROBE: guessed,
         f"{PROBE}, shuffled": [guessed[donor] for donor in donors],
         "probe on the prompt's embedding": autoencoder.decode(from_prompt, **settings),
-        "the prompt": PreviousParagraph().decode(test),
+        "the prompt": PreviousParagraph().decode(test.acts),
         "auto-decoded": autoencoder.decode(encoder.embed(truths).vectors, **settings),
-        SECOND: seconds,
+        SECOND: [[second] for second in seconds],
         SAME: [[truth] for truth in truths],
         UNRELATED: [[truths[donor]] for donor in donors],
     }
-    table = decode_all([*(Written(*own) for own in written.items()), *decoders], test, **settings)
-    truth_of = dict(zip((row.document for row in test.rows), truths, strict=True))
-    table = table[["method", "document", "sample", "candidate"]].assign(reference=table.document.map(truth_of))
-    return Outlines(table.join(embedder.cosine(list(table.reference), list(table.candidate))), probe, failed)
-
-
-def _fit(train: Chunks, validation: Chunks, origin: Origin, device: torch.device) -> Probe:
-    probe = fit_on_chunks(train, validation, origin, device=device)
-    probe.origin = replace(probe.origin, fit=probe.origin.fit | {"target": "outline"})
-    return probe
 
 
 def _prompt_ends(corpus: Corpus, split: Split, documents: int, sites: Sequence[str]) -> Activations:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from .. import defaults
 from ..data.corpus import Corpus, Split
 from ..data.recapture import with_sites
 from ..decoders.autoencoder import Autoencoder
@@ -39,7 +40,7 @@ def standard_decoders(
     probe: Probe,
     context_probe: Probe,
     autoencoder: Autoencoder,
-    cheats: Sequence[int] = (1, 5, 10),
+    cheats: Sequence[int] = defaults.CHEATS,
     oracle: OracleParaScope | None = None,
 ) -> list[Decoder]:
     """The ParaScopes, baselines and controls that do their own decoding; `with_shuffled` adds the rest."""

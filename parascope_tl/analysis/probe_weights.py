@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 
 from ..errors import ParascopeError
-from ..lens.hook_points import layer_of
+from ..lens.hook_points import STREAM, layer_of
 from ..maps.probe import Probe
 from ..scoring.statistics import mean_interval
 from ..viz import plots
@@ -16,10 +16,12 @@ _KINDS = {"hook_attn_out": "attention", "hook_mlp_out": "MLP", "hook_resid_post"
 def weight_norms(probe: Probe) -> pd.DataFrame:
     """The Frobenius norm of each site's block of weights, which act on z-scores.
 
-    The interval resamples the embedding's dimensions. The sites must be equally wide.
+    The interval resamples the embedding's dimensions. The sites must be equally wide: of one kind, or all in the
+    residual stream and the sub-layer outputs.
     """
-    inputs, outputs, hidden = probe.shape
-    if hidden or not probe.sites or inputs % len(probe.sites):
+    _, outputs, hidden = probe.shape
+    kinds = {site.split(".", 2)[-1] for site in probe.sites}
+    if hidden or not kinds or not (len(kinds) == 1 or kinds <= set(STREAM)):
         raise ParascopeError("Norms by layer need a linear probe on sites of one width. Fit one with the defaults.")
     weight = probe.network.get_parameter("0.weight").detach().cpu().double()
     squares = einops.reduce(weight.square(), "(site width) output -> site output", "sum", site=len(probe.sites))

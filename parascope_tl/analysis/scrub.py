@@ -13,7 +13,7 @@ from ..decoders.continuation import Continuation
 from ..errors import ParascopeError
 from ..lens.activations import Activations
 from ..lens.documents import Document
-from ..lens.hook_points import layer_of
+from ..lens.hook_points import require_layer
 from ..lens.samples import Sampling
 from ..lens.scope import Scope
 from ..scoring.cosine import Embedder
@@ -29,7 +29,7 @@ _SCORES = ("cosine_a", "cosine_b")
 
 def depth_of(site: str) -> int:
     """The embedding has depth 0, and the state after layer L has depth L + 1. A site inside layer L has L."""
-    return (layer_of(site) or 0) + site.endswith("hook_resid_post")
+    return require_layer(site) + site.endswith("hook_resid_post")
 
 
 def hybrids(acts: Activations, recipes: Sequence[tuple[int, int, int]]) -> Activations:
@@ -123,12 +123,13 @@ def layer_scrub(
     decoder = decoder or Continuation(scope)
     if not decoder.sites or step < 1:
         raise ParascopeError("A scrub needs a decoder that reads activations, and a step of 1 or more.")
+    depths = sorted({depth_of(site) for site in decoder.sites})
     embedder = embedder or Embedder(device=scope.runner.device)
     documents, places = write_pairs(scope, topics, reference_tokens, chat)
     boundaries = [[own.paragraphs[place].boundary] for own, place in zip(documents, places, strict=True)]
     acts = scope.capture(documents, decoder.sites, at=boundaries)
 
-    plan = _plan(len(topics), sorted({depth_of(site) for site in decoder.sites}), step)
+    plan = _plan(len(topics), depths, step)
     recipes = list(dict.fromkeys(plan.recipe))
     decoded = dict(zip(recipes, decoder.decode(hybrids(acts, recipes), **settings), strict=True))
     samples = plan.assign(text=[decoded[recipe] for recipe in plan.recipe]).drop(columns="recipe").explode("text")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 
+from ..data.prompts import set_apart
 from ..errors import ParascopeError
 from ..files.tables import read_table
 from ..lens.boundaries import SENTENCE
@@ -85,7 +86,7 @@ def write_pairs(
 ) -> tuple[list[Document], list[int]]:
     """Documents A and B of each pair in turn, and the index in each of the paragraph after the opening."""
     sides = [
-        (pair.prompt(topic), f"{pair.opening.strip()}\n\n", topic, given)
+        (set_apart(pair.prompt(topic), chat), f"{pair.opening.strip()}\n\n", topic, given)
         for pair in pairs
         for topic, given in ((pair.topic_a, pair.paragraph_a), (pair.topic_b, pair.paragraph_b))
     ]
@@ -118,7 +119,9 @@ def write_in_turn(
     sides = [side for pair in pairs for side in ((pair.topic_a, pair.paragraph_a), (pair.topic_b, pair.paragraph_b))]
     texts = {topic: "" for topic, given in sides if not given}
     if texts:
-        prompts = [scope.prompt_tokens(f"Write a short paragraph about {topic}.", chat) for topic in texts]
+        prompts = [
+            scope.prompt_tokens(set_apart(f"Write a short paragraph about {topic}.", chat), chat) for topic in texts
+        ]
         written = scope.generate(prompts, temperature=0.0, max_tokens=max_tokens, stop="paragraph")
         for topic, own in zip(list(texts), written, strict=True):
             if not own.text:
@@ -127,7 +130,7 @@ def write_in_turn(
             texts[topic] = own.text[: whole[-1][1]] if whole else own.text
     paragraphs = [given.strip() or texts[topic] for topic, given in sides]
     documents = [
-        scope.read(_two_topics(pair.topic_a, pair.topic_b), f"{first}\n\n{second}", chat=chat)
+        scope.read(set_apart(_two_topics(pair.topic_a, pair.topic_b), chat), f"{first}\n\n{second}", chat=chat)
         for pair, first, second in zip(pairs, paragraphs[::2], paragraphs[1::2], strict=True)
     ]
     return documents, [len(scope.boundary.spans(first)) for first in paragraphs[::2]]

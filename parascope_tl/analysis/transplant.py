@@ -11,7 +11,7 @@ import torch
 from ..decoders.base import Decoder, write_paragraphs
 from ..errors import ParascopeError
 from ..lens.activations import Activations
-from ..lens.hook_points import layer_of
+from ..lens.hook_points import require_layer
 from ..lens.interventions import Patch
 from ..lens.samples import Sampling
 from ..lens.scope import Scope
@@ -66,7 +66,7 @@ def plan_transplant(
     settings = {"samples": 8, "max_tokens": 32} | settings
     seed, topics = Sampling.of(**settings).seed, builtin_pairs() if pairs is None else as_pairs(pairs)
     sites = list(decoder.sites) if decoder else scope.sites()
-    layers = sorted({layer for site in sites if (layer := layer_of(site)) is not None})
+    layers = sorted(set(map(require_layer, sites)))
     if not 1 <= ranges <= len(layers):
         raise ParascopeError(f"There are {len(layers)} layers to move, which cannot make {ranges} ranges.")
     embedder = embedder or Embedder(device=scope.runner.device)
@@ -99,5 +99,5 @@ def _patches(acts: Activations, plan: pd.DataFrame, seed: int) -> list[Patch]:
         values = acts[site][list(plan.n ^ 1)].float()
         noise = torch.nn.functional.normalize(torch.randn(values[is_random].shape, generator=generator), dim=-1)
         values[is_random] = noise * values[is_random].norm(dim=-1, keepdim=True)
-        patches.append(Patch(site, at=[[-1] * (layer_of(site) in span) for span in plan.span], value=values))
+        patches.append(Patch(site, at=[[-1] * (require_layer(site) in span) for span in plan.span], value=values))
     return patches

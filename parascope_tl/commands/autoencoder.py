@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 from pathlib import Path
-from statistics import mean
 
 from ..data.corpus import Corpus
 from ..decoders.lora_autoencoder import TRAINING, Design, LoraAutoencoder, train_autoencoder
 from ..decoders.sonar import Sonar
-from ..maps.examples import Encoder
+from ..maps.encoders import Encoder
+from ..oracle.trainer import final_loss
 from ..scoring.cosine import Embedder
 from .common import load_scope
 from .options import AutoencoderSettings, TrainAutoencoder
@@ -28,7 +28,7 @@ def make_autoencoder(options: AutoencoderSettings, corpus: Corpus, folder: Path)
         paragraphs=options.autoencoder_paragraphs,
     )
     record = autoencoder.record
-    print(f"Autoencoder: {folder}, {record['rows']} paragraphs, final loss {mean(record['losses'][-50:]):.3f}")
+    print(f"Autoencoder: {folder}, {record['rows']} paragraphs, final loss {final_loss(record):.3f}")
     return autoencoder
 
 

@@ -9,9 +9,10 @@ from ..errors import require_positive
 from ..scoring.planning import MIN_TOKENS
 from ..viz.report import Report
 from .choosing import load_decoding
-from .common import experiment, sampling_of
+from .common import sampling_of
 from .options import CheatSweep
-from .report import scores_by_method
+from .results_report import scores_by_method
+from .run_folder import experiment
 
 
 def run(options: CheatSweep) -> None:

@@ -25,11 +25,20 @@ def load_decoding(options: Decoding) -> tuple[Scope, Decoder, Embedder]:
         scope = load_scope(options, options.model or defaults.MODEL)
         return scope, Continuation(scope), Embedder(options.embedder, options.device)
     trained = Trained(options.trained)
-    require_independent(options.embedder, trained.probe.origin.encoder)
-    scope = load_scope(options, options.model or trained.corpus.model.name, trained.corpus.boundary)
+    scope = load_model_of(trained, options)
     kinds = {"continuation": Continuation, "tae": trained.tae, "oracle": trained.paragraph_oracle}
     decoder: Any = kinds[options.decoder or "tae"]
     return scope, decoder(scope), Embedder(options.embedder, options.device)
+
+
+def load_model_of(trained: Trained, options: Decoding | FromTrained) -> Scope:
+    require_independent(options.embedder, trained.probe.origin.encoder)
+    return load_scope(options, options.model or trained.corpus.model.name, trained.corpus.boundary)
+
+
+def uses_chat(options: Decoding) -> bool:
+    """Not with decoders that were trained without the template."""
+    return options.chat and (not options.trained or Trained(options.trained).corpus.settings["sampling"]["chat"])
 
 
 def open_trained(options: FromTrained, folder: Path) -> Trained:

@@ -8,7 +8,7 @@ from pathlib import Path
 from .. import processes
 from ..data.corpus import Corpus
 from ..data.corpus_writer import Source, write_corpus
-from ..data.prompts import read_prompts, read_texts
+from ..data.prompts import read_prompts, read_texts, set_apart
 from ..errors import ParascopeError
 from ..files.cache import digest
 from ..lens.hook_points import probe_sites
@@ -41,7 +41,9 @@ def corpus_sources(options: CorpusSettings, folder: Path) -> Iterable[Source]:
             raise ParascopeError("--texts already has its prompts, so drop --prompts and --writer.")
         if texts.suffix.lower() in (".txt", ""):
             raise ParascopeError(f"The lines of {texts} cannot hold paragraphs. Use a table with a `text` column.")
-        sources = _Rereadable(lambda: islice(read_texts(texts), options.documents))
+        sources = _Rereadable(
+            lambda: ((set_apart(own, options.chat), text) for own, text in islice(read_texts(texts), options.documents))
+        )
     elif options.writer:
         # Written once: a request that fails now and works on a restart must not change the corpus.
         passages = list(islice(read_texts(options.passages), options.documents)) if options.passages else None

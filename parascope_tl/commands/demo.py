@@ -15,9 +15,10 @@ from ..scoring.cosine import Embedder
 from ..scoring.statistics import summarise
 from ..viz import plots
 from ..viz.report import Report
-from .common import experiment, load_scope
+from .common import load_scope
 from .layer_scrub import describe_scrub
 from .options import Demo
+from .run_folder import experiment
 
 _PROMPTS = [
     f"Write three short paragraphs of two sentences each: one on {first}, one on {second}, and one on {third}."
@@ -39,10 +40,7 @@ def run(options: Demo) -> None:
         embedder = Embedder(options.embedder, options.device)
         print("1/3 Writing documents")
         documents, acts = scope.write_and_capture(
-            _PROMPTS,
-            chat=options.chat,
-            max_tokens=options.document_tokens,
-            **shared,
+            _PROMPTS, chat=options.chat, max_tokens=options.document_tokens, **shared
         )
         print("2/3 Decoding each paragraph from the token before it")
         samples = decode_all([Continuation(scope), FirstTokenOnly(scope), Blind(scope)], acts, **decoding)
@@ -51,12 +49,7 @@ def run(options: Demo) -> None:
         print("3/3 Scrubbing layers")
         step = ceil(scope.n_layers / options.scrub_depths)
         scrub = layer_scrub(
-            scope,
-            embedder=embedder,
-            step=step,
-            reference_tokens=2 * options.max_tokens,
-            chat=options.chat,
-            **decoding,
+            scope, embedder=embedder, step=step, reference_tokens=2 * options.max_tokens, chat=options.chat, **decoding
         )
         print(results.round(3).to_string(index=False), scrub, sep="\n\n")
 

@@ -8,8 +8,9 @@ from ..decoders.continuation import Continuation
 from ..errors import require_positive
 from ..scoring.cosine import Embedder
 from ..viz.report import Report
-from .common import experiment, load_scope
+from .common import load_scope
 from .options import LayerScrub
+from .run_folder import experiment
 
 
 def run(options: LayerScrub) -> None:

@@ -3,12 +3,13 @@
 from typing import Any
 
 from ..analysis.model_sweep import Sizes, model_sweep
-from ..decoders.trained import AUTOENCODER, load_autoencoder
+from ..decoders.trained import AUTOENCODER
 from ..scoring.cosine import Embedder, require_independent
 from ..viz.report import Report, with_intervals
 from .autoencoder import make_autoencoder
-from .common import experiment, load_scope, sampling_of
+from .common import load_scope, open_autoencoder, sampling_of
 from .options import ModelSweep
+from .run_folder import experiment
 
 
 def run(options: ModelSweep) -> None:
@@ -18,7 +19,7 @@ def run(options: ModelSweep) -> None:
     )
     with experiment(options) as output:
         embedder = Embedder(options.embedder, options.device)
-        given = load_autoencoder(options.autoencoder, None, options.device) if options.autoencoder else None
+        given = open_autoencoder(options, options.autoencoder) if options.autoencoder else None
         require_independent(embedder.name, given.encoder.name if given else options.encoder)
         autoencoder: Any = given or (lambda _, corpus: make_autoencoder(options, corpus, output.folder / AUTOENCODER))
         sweep = model_sweep(

@@ -3,9 +3,9 @@
 from ..oracle.evaluation import Evaluation, evaluate, readable
 from ..oracle.sources import BUILTIN, load_tasks
 from ..viz.report import Report
-from .common import experiment
 from .options import OracleEval
 from .oracle_ask import load_oracle
+from .run_folder import experiment
 
 
 def run(options: OracleEval) -> None:

@@ -8,10 +8,11 @@ from ..oracle.sources import BUILTIN
 from ..oracle.training import Lora
 from ..viz import plots
 from ..viz.report import Report
-from .common import experiment, load_scope, print_table
+from .common import load_scope, print_table
 from .options import OracleLayers
 from .oracle_eval import describe_evaluation
 from .oracle_train import read_material
+from .run_folder import experiment
 
 
 def run(options: OracleLayers) -> None:

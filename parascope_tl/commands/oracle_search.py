@@ -3,20 +3,20 @@
 from ..analysis.oracle_search import BASE, search_designs
 from ..analysis.results import paired_differences
 from ..decoders.oracle import OracleDesign
-from ..scoring.cosine import Embedder, require_independent
+from ..scoring.cosine import Embedder
 from ..scoring.statistics import summarise
 from ..viz import plots
 from ..viz.report import Report, with_intervals
-from .choosing import open_trained
-from .common import experiment, load_scope, print_table
+from .choosing import load_model_of, open_trained
+from .common import print_table
 from .options import OracleSearch
+from .run_folder import experiment
 
 
 def run(options: OracleSearch) -> None:
     with experiment(options) as output:
         trained = open_trained(options, output.folder)
-        require_independent(options.embedder, trained.probe.origin.encoder)
-        scope = load_scope(options, options.model or trained.corpus.model.name, trained.corpus.boundary)
+        scope = load_model_of(trained, options)
         samples = search_designs(
             scope,
             trained.corpus,

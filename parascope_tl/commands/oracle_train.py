@@ -1,13 +1,12 @@
 """`parascope-tl oracle train`."""
 
 from dataclasses import dataclass
-from statistics import mean
 
 from ..errors import require_positive
 from ..oracle.questions import Drill, training_questions
 from ..oracle.sources import BUILTIN, load_instructions, load_passages, load_tasks
 from ..oracle.tasks import Task
-from ..oracle.trainer import Training
+from ..oracle.trainer import Training, final_loss
 from ..oracle.training import Lora, train_oracle, usual_rate
 from .common import load_scope
 from .options import LessonSettings, OracleTrain
@@ -49,7 +48,7 @@ def run(options: OracleTrain) -> None:
     )
     record = oracle.config.record
     counts = ", ".join(f"{count} of {task}" for task, count in record["examples"].items())
-    print(f"{oracle}: {options.out}. Examples: {counts}. Final loss {mean(record['losses'][-50:]):.3f}")
+    print(f"{oracle}: {options.out}. Examples: {counts}. Final loss {final_loss(record):.3f}")
 
 
 def read_material(options: LessonSettings, default: str | None = None) -> Material:

@@ -4,7 +4,6 @@ import pandas as pd
 
 from ..analysis.outline import SAME, UNRELATED, outline_study
 from ..data.chat import require_safe_server
-from ..decoders.trained import load_autoencoder
 from ..errors import require_positive
 from ..scoring.cosine import Embedder, require_independent
 from ..scoring.judge import Judge
@@ -12,9 +11,10 @@ from ..scoring.rubrics import OUTLINE_RUBRIC
 from ..viz.report import Report, with_intervals
 from .chatting import load_chat
 from .choosing import open_trained
-from .common import experiment
+from .common import open_autoencoder
 from .options import Outline
-from .report import describe_judge
+from .results_report import describe_judge
+from .run_folder import experiment
 
 _EXAMPLES = 3
 
@@ -25,7 +25,7 @@ def run(options: Outline) -> None:
     with experiment(options) as output:
         trained, cache = open_trained(options, output.folder), output.folder / ".cache"
         autoencoder, embedder = (
-            load_autoencoder(trained.autoencoder_name, None, options.device),
+            open_autoencoder(options, trained.autoencoder_name),
             Embedder(options.embedder, options.device),
         )
         require_independent(embedder.name, autoencoder.encoder.name)

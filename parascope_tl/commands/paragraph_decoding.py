@@ -2,15 +2,15 @@
 
 from ..data.chat import require_safe_server
 from ..decoders.lora_autoencoder import LoraAutoencoder
-from ..decoders.trained import load_autoencoder
 from ..scoring.cosine import require_independent
 from ..scoring.table import score_table
 from ..viz.report import Report
-from .common import experiment, load_scope
+from .common import load_scope, open_autoencoder
 from .corpus import corpus_sources
 from .decode import check_decode_settings, decode_held_out
 from .options import ParagraphDecoding
-from .report import describe_results
+from .results_report import describe_results
+from .run_folder import experiment
 from .score import load_scorers
 from .stages import train_decoders
 
@@ -24,7 +24,7 @@ def run(options: ParagraphDecoding) -> None:
         # Load what can fail by name now, and not after hours of work.
         scope = load_scope(options, options.model, options.boundary)
         embedder, bleurt, judge = load_scorers(options, folder / ".cache")
-        given = load_autoencoder(options.autoencoder, scope) if options.autoencoder else None
+        given = open_autoencoder(options, options.autoencoder, scope) if options.autoencoder else None
         require_independent(embedder.name, given.encoder.name if given else options.encoder)
         stages = train_decoders(options, scope, sources, folder, given, options.oracle)
         print("Decoding")

@@ -2,23 +2,22 @@
 
 from dataclasses import replace
 from pathlib import Path
-from statistics import mean
 
 from ..data.corpus import Corpus
 from ..decoders.autoencoder import Autoencoder
 from ..decoders.oracle import OracleDesign, OracleParaScope
 from ..decoders.oracle_training import TRAINING, train_paragraph_oracle
-from ..decoders.trained import load_autoencoder
 from ..lens.scope import Scope
 from ..maps.probe import Probe
-from .common import load_scope
+from ..oracle.trainer import final_loss
+from .common import load_scope, open_autoencoder
 from .options import ParagraphOracleSettings, TrainParagraphOracle
 
 
 def run(options: TrainParagraphOracle) -> None:
     corpus, probe = Corpus(options.corpus), Probe.load(options.probe) if options.probe else None
     scope = load_scope(options, options.model or corpus.model.name, corpus.boundary)
-    autoencoder = load_autoencoder(options.autoencoder, scope) if options.autoencoder else None
+    autoencoder = open_autoencoder(options, options.autoencoder, scope) if options.autoencoder else None
     make_paragraph_oracle(options, scope, corpus, probe, autoencoder, options.out)
 
 
@@ -45,5 +44,5 @@ def make_paragraph_oracle(
         paragraphs=options.oracle_paragraphs,
     )
     record = oracle.record
-    print(f"Oracle ParaScope: {folder}, {record['rows']} paragraphs, final loss {mean(record['losses'][-50:]):.3f}")
+    print(f"Oracle ParaScope: {folder}, {record['rows']} paragraphs, final loss {final_loss(record):.3f}")
     return oracle

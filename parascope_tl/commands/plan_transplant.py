@@ -2,9 +2,10 @@
 
 from ..analysis.transplant import plan_transplant
 from ..viz.report import Report, with_intervals
-from .choosing import choose_pairs, load_decoding
-from .common import experiment, sampling_of
+from .choosing import choose_pairs, load_decoding, uses_chat
+from .common import sampling_of
 from .options import PlanTransplant
+from .run_folder import experiment
 
 
 def run(options: PlanTransplant) -> None:
@@ -18,7 +19,7 @@ def run(options: PlanTransplant) -> None:
             embedder=embedder,
             ranges=options.ranges,
             reference_tokens=options.reference_tokens,
-            chat=options.chat,
+            chat=uses_chat(options),
             **sampling,
         )
         print(result)

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from ..data.corpus import Corpus
-from ..maps.examples import Encoder
+from ..files.atomic import require_not_folder
+from ..maps.encoders import Encoder
 from ..maps.fitting import fit_probe, measure_probe
 from ..maps.probe import Probe
 from .autoencoder import load_encoder
@@ -11,6 +12,7 @@ from .options import FitProbe, ProbeSettings
 
 
 def run(options: FitProbe) -> None:
+    require_not_folder(options.out)
     corpus = Corpus(options.corpus)
     sites = corpus.take("train", 1).select(options.sites).sites if options.sites else None
     encoder = load_encoder(options.encoder, options.device)

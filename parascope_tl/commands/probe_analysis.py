@@ -8,9 +8,10 @@ from ..decoders.tae import TAE
 from ..viz import plots
 from ..viz.report import Report, with_intervals
 from .choosing import open_trained
-from .common import experiment, print_table
+from .common import print_table
 from .options import ProbeAnalysis
-from .report import read_scored
+from .run_folder import experiment
+from .score_tables import read_scored
 
 
 def run(options: ProbeAnalysis) -> None:

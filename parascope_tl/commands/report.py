@@ -1,29 +1,16 @@
-"""`parascope-tl report`: the paper's results table and figures, from scored decodings."""
+"""`parascope-tl report`."""
 
 from pathlib import Path
 
-import pandas as pd
-
-from ..analysis.results import long_enough, method_scores, paired_differences
-from ..decoders.continuation import Continuation
-from ..decoders.controls import ContextOnly, PreviousParagraph
 from ..errors import ParascopeError
 from ..files.folders import exclusive
-from ..files.tables import read_table
-from ..scoring.judge import score_shares
-from ..scoring.planning import MIN_TOKENS
-from ..scoring.rubrics import PARAGRAPH_RUBRIC, Rubric
-from ..viz import plots
-from ..viz.report import Report, with_intervals
-from .common import numbers, save_report
+from ..viz.report import Report
 from .options import MakeReport
+from .results_report import describe_results
+from .run_folder import save_report
+from .score_tables import read_scored
 
-_EXAMPLES = 6
-_COMPARISONS = [
-    ("cosine", Continuation.name, "Which methods beat Continuation on cosine?"),
-    ("specific", ContextOnly.name, "Which methods are more specific than the context probe?"),
-    ("specific", PreviousParagraph.name, "Which methods are more specific than the previous paragraph?"),
-]
+_OWN_HEADER = b"rows,score,method,"
 
 
 def run(options: MakeReport) -> None:
@@ -31,102 +18,13 @@ def run(options: MakeReport) -> None:
     if (scored.groupby(["document", "paragraph"]).method.nunique() != scored.method.nunique()).any():
         raise ParascopeError(f"The methods in {options.table} guess different paragraphs. Keep those that all share.")
     with exclusive(options.out):
+        _require_only_a_report(options.out)
         save_report(options.out, report, describe_results(report, scored))
 
 
-def read_scored(path: Path) -> pd.DataFrame:
-    table = pd.DataFrame(read_table(path, ["method", "reference", "candidate"], may_be_blank=["candidate"]))
-    scores = [name for name in table if name in ("bleurt", "specific", "chance") or name.startswith("judge_")]
-    scores = [name for name in scores if name != "judge_failed"]
-    return numbers(table, ["document", "paragraph", "tokens", "cosine", *scores], path)
-
-
-def describe_results(report: Report, scored: pd.DataFrame) -> pd.DataFrame:
-    """Add the results to the report, print the main table, and give every figure as a table."""
-    subsets = {"filtered": long_enough(scored), "unfiltered": scored}
-    titles = {"filtered": f"Paragraphs of at least {MIN_TOKENS} tokens", "unfiltered": "All paragraphs"}
-    results = {name: method_scores(rows) for name, rows in subsets.items() if len(rows)}
-    report.text(
-        "Each method guesses held-out paragraphs before they are written. Cosine mostly measures the topic, so "
-        "the controls matter. Specificity is how often a guess is nearer its own paragraph than every later one "
-        "of its document. Lookahead is how many true tokens the blank prompt needs to reach the same cosine. "
-        "Brackets hold 95% intervals that resample documents."
-    )
-    for name, scores in results.items():
-        _describe_scores(report, name, titles[name], subsets[name], scores)
-    main = next(iter(results))
-    print(scores_by_method(results[main]).to_string(index=False))
-    _describe_comparisons(report, titles[main], subsets[main])
-    if "judge_failed" in scored:
-        describe_judge(report, subsets[main])
-    _describe_examples(report, subsets[main])
-    return pd.concat(results, names=["rows"]).reset_index("rows")
-
-
-def _count_true(flags: pd.Series) -> int:
-    return int((flags.astype(str).str.casefold() == "true").sum())  # a CSV file has them as text
-
-
-def scores_by_method(scores: pd.DataFrame) -> pd.DataFrame:
-    parts = {score: part.set_index("method") for score, part in scores.groupby("score", sort=False)}
-    table = parts["cosine"][["n"]].assign(
-        **{score: with_intervals(part, 1 if score == "lookahead" else 3) for score, part in parts.items()}
-    )
-    table["lookahead"] = (
-        table["lookahead"].str.replace(r"^inf.*", "past the curve", regex=True).str.replace("inf", "beyond")
-    )
-    return table.drop(columns="chance", errors="ignore").rename(columns={"specific": "specificity"}).reset_index()
-
-
-def _describe_scores(report: Report, name: str, title: str, rows: pd.DataFrame, scores: pd.DataFrame) -> None:
-    paragraphs = rows.drop_duplicates(["document", "paragraph"])
-    notes = [f"{len(paragraphs)} paragraphs from {rows.document.nunique()} documents."]
-    if "chance" in rows and paragraphs.chance.count():
-        notes += [
-            f"{paragraphs.chance.count()} have a later one, and chance specificity is {paragraphs.chance.mean():.3f}."
-        ]
-    if "cut" in rows:
-        notes += [f"{_count_true(paragraphs.cut)} were cut short by the documents' token limit."]
-    if "cosine_truncated" in rows:
-        notes += [f"The embedder cut short {_count_true(rows.cosine_truncated)} of {len(rows)} comparisons."]
-    report.section(title, " ".join(notes))
-    report.table(scores_by_method(scores))
-    shown = [score for score in ("cosine", "bleurt") if score in rows]
-    plot = plots.violins(rows, "method", shown, [scores[scores.score == score] for score in shown])
-    report.figure(f"violins-{name}", plot, f"{title}: the spread of each method's scores.")
-
-
-def _describe_comparisons(report: Report, title: str, rows: pd.DataFrame) -> None:
-    for score, control, question in _COMPARISONS:
-        if score in rows and control in set(methods := rows.method[rows[score].notna()]) and methods.nunique() > 1:
-            differences = paired_differences(rows, score, control)
-            report.section(question, f"{title}. The method's score minus that of {control}, paragraph by paragraph.")
-            report.table(
-                differences.assign(difference=with_intervals(differences))[["method", "difference", "verdict"]]
-            )
-
-
-def describe_judge(report: Report, rows: pd.DataFrame, rubric: Rubric = PARAGRAPH_RUBRIC) -> None:
-    shares = score_shares(rows, rubric)
-    report.section(
-        "The judge's rubric",
-        f"The judge gave no usable reply for {_count_true(rows.judge_failed)} of {len(rows)} rows. Those, and "
-        "verdicts that a dimension does not apply, are counted apart and are in no score.",
-    )
-    report.figure("rubric", plots.cumulative_bars(shares), "The share of verdicts at each level or above.")
-    for column, text in [("mean", "Mean scores:"), ("not_applicable", "Verdicts that the dimension does not apply:")]:
-        report.text(text)
-        report.table(
-            shares.groupby(["method", "dimension"], sort=False)[column].first().unstack(sort=False).reset_index()
-        )
-
-
-def _describe_examples(report: Report, rows: pd.DataFrame) -> None:
-    report.section("Examples", "Paragraphs drawn at random, each with every method's first guess.")
-    guesses = rows.drop_duplicates(["document", "paragraph", "method"])
-    paragraphs = guesses.drop_duplicates(["document", "paragraph"])
-    for truth in paragraphs.sample(min(_EXAMPLES, len(paragraphs)), random_state=0).itertuples():
-        own = guesses[(guesses.document == truth.document) & (guesses.paragraph == truth.paragraph)]
-        table = own[["method", "cosine", "candidate"]].rename(columns={"candidate": "guess"})
-        first = pd.DataFrame([{"method": "TRUE PARAGRAPH", "cosine": float("nan"), "guess": truth.reference}])
-        report.table(pd.concat([first, table]))
+def _require_only_a_report(folder: Path) -> None:
+    """An earlier report is replaced, and nothing else is."""
+    results = folder / "results.csv"
+    clashes = [path for path in (results, folder / "report.html") if path.exists()]
+    if clashes and not (results.exists() and results.read_bytes().startswith(_OWN_HEADER)):
+        raise ParascopeError(f"{clashes[0]} is not from an earlier report, and would be lost. Use another folder.")

@@ -6,7 +6,6 @@ import pandas as pd
 
 from ..errors import ParascopeError
 from ..files.atomic import write_json_lines
-from ..files.tables import read_table
 from ..scoring.bleurt import Bleurt
 from ..scoring.cosine import Embedder, require_independent
 from ..scoring.judge import Judge
@@ -14,19 +13,17 @@ from ..scoring.statistics import summarise
 from ..scoring.table import score_table
 from ..viz.report import with_intervals
 from .chatting import load_chat
-from .common import cache_beside, numbers, records, require_json_lines
+from .common import cache_beside, records, require_json_lines
 from .options import Score, ScoreSettings
-
-_PLACE = ["document", "paragraph", "tokens"]
-"""The columns from `decode` that specificity needs."""
+from .score_tables import PLACE, read_candidates
 
 
 def run(options: Score) -> None:
     require_json_lines(options.out)
-    rows = list(read_table(options.table, ["reference", "candidate"], ["method"], may_be_blank=["candidate"]))
+    rows = read_candidates(options.table)
     table = pd.DataFrame(rows)
-    if specificity := set(_PLACE) <= set(table):
-        table = numbers(table, _PLACE, options.table)
+    if specificity := set(PLACE) <= set(table):
+        table = pd.DataFrame(read_candidates(options.table, numbers=PLACE))
     for encoder in table.get("encoder", pd.Series()).dropna().unique():
         require_independent(options.embedder, str(encoder))
     scores = score_table(table, *load_scorers(options, cache_beside(options.out)), specificity)

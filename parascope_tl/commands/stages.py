@@ -12,7 +12,7 @@ from ..decoders.autoencoder import Autoencoder
 from ..decoders.oracle import OracleParaScope
 from ..files.folders import require_same_settings
 from ..lens.scope import Scope
-from ..maps.examples import Encoder
+from ..maps.encoders import Encoder
 from ..maps.fitting import default_sites
 from ..maps.probe import Probe
 from ..oracle.config import layers_at, sites_of

@@ -2,9 +2,10 @@
 
 from ..analysis.temporal import temporal_scan
 from ..viz.report import Report, with_intervals
-from .choosing import choose_pairs, load_decoding
-from .common import experiment, sampling_of
+from .choosing import choose_pairs, load_decoding, uses_chat
+from .common import sampling_of
 from .options import Temporal
+from .run_folder import experiment
 
 _SHOWN = 4
 
@@ -22,7 +23,7 @@ def run(options: Temporal) -> None:
             step=options.step,
             replace_token=options.replace,
             reference_tokens=options.reference_tokens,
-            chat=options.chat,
+            chat=uses_chat(options),
             **sampling,
         )
         print(scan)

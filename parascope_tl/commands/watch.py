@@ -1,7 +1,7 @@
 """`parascope-tl watch`."""
 
 from ..analysis.forecasting import near, watch
-from .choosing import load_decoding
+from .choosing import load_decoding, uses_chat
 from .common import sampling_of
 from .options import Watch
 
@@ -16,7 +16,7 @@ def run(options: Watch) -> None:
         callback=near(options.stop_near, embedder, options.threshold) if options.stop_near else None,
         embedder=embedder,
         decoding={"max_tokens": options.forecast_tokens, "temperature": options.temperature},
-        chat=options.chat,
+        chat=uses_chat(options),
         **sampling,
     )
     if watched.document.finish == "stopped":

@@ -11,7 +11,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from .. import processes
-from ..defaults import TEST_SHARE, VALIDATION_SHARE
+from ..defaults import DOCUMENT_TOKENS, TEST_SHARE, VALIDATION_SHARE
 from ..errors import ParascopeError, require_positive
 from ..files.atomic import write_json_lines
 from ..files.folders import exclusive, require_same_settings
@@ -35,7 +35,7 @@ def write_corpus(
     sites: Sites = None,
     layers: Layers = None,
     chat: bool = True,
-    max_tokens: int = 512,
+    max_tokens: int = DOCUMENT_TOKENS,
     temperature: float = 0.3,
     seed: int = 0,
     test: float = TEST_SHARE,
@@ -112,11 +112,11 @@ def _describe(sources: Iterable[Source], check: Callable[[Source], None]) -> dic
 
 def _resume(model: ModelIdentity, folder: Path, settings: dict[str, Any]) -> None:
     path = folder / "manifest.json"
-    if path.exists():
-        stored = FORMAT.load_manifest(path)
+    stored, is_begun = FORMAT.load_manifest(path) if path.exists() else None, any(folder.glob("shard-*"))
+    if stored and is_begun:
         ModelIdentity(**stored["model"]).require(model, f"The corpus in {folder}")
         require_same_settings(folder, stored["settings"], settings)
-    elif any(folder.glob("shard-*")):
+    elif is_begun:
         raise ParascopeError(f"{folder} holds shards but no manifest.json. Use another folder, or delete it.")
     FORMAT.save_manifest(path, {"model": asdict(model), "settings": settings})
 

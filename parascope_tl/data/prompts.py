@@ -27,6 +27,11 @@ def read_texts(path: str | Path) -> Iterator[tuple[str, str]]:
     return ((row.get("prompt", ""), row["text"]) for row in read_table(path, ["text"], ["prompt"]))
 
 
+def set_apart(prompt: str, chat: bool) -> str:
+    """With no chat template to end it, a prompt would run into the text that follows."""
+    return prompt if chat or not prompt else f"{prompt}\n\n"
+
+
 def stream_rows(dataset: str, columns: Sequence[str], split: str = "train", **options: str) -> Iterator[dict[str, Any]]:
     """A hub dataset's rows, without downloading it whole."""
     import datasets

@@ -1,12 +1,13 @@
 """The interface of a text autoencoder."""
 
+import uuid
 from abc import ABC, abstractmethod
 from typing import Any
 
 from jaxtyping import Float
 from torch import Tensor
 
-from ..maps.examples import Encoder
+from ..maps.encoders import Encoder
 
 
 class Autoencoder(ABC):
@@ -18,8 +19,8 @@ class Autoencoder(ABC):
 
     @property
     def identity(self) -> Any:
-        """Changes whenever the decoded texts would, so that stored ones are not reused wrongly."""
-        return self.encoder.name
+        """Stored decodings are used again while this stays the same. By default it is this object's alone."""
+        return vars(self).setdefault("_identity", uuid.uuid4().hex)
 
     @abstractmethod
     def decode(self, embeddings: Float[Tensor, "row width"], **settings: Any) -> list[list[str]]:

@@ -34,13 +34,23 @@ class Decoder(ABC):
         require_sites(self.sites, acts.sites, self.name, "the capture")
         if self.sites and len(acts.rows[0].positions) != 1:
             raise ParascopeError(f"{self.name} reads one position per row. Capture with a single `at`.")
-        return self.guess(acts, **settings)
+        guesses = self.guess(acts, **settings)
+        if len(guesses) != len(acts) or not all(map(_is_list_of_texts, guesses)):
+            raise ParascopeError(
+                f"{self.name}'s guess must give a list of texts for each of the {len(acts)} rows, also for one "
+                f"sample. It gave {guesses!r:.80}."
+            )
+        return guesses
 
     @abstractmethod
     def guess(self, acts: Activations, **settings: Any) -> list[list[str]]: ...
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
+
+
+def _is_list_of_texts(samples: Any) -> bool:
+    return isinstance(samples, list | tuple) and bool(samples) and all(isinstance(text, str) for text in samples)
 
 
 def blank_prompt(scope: Scope, blank: str = BLANK) -> list[int]:

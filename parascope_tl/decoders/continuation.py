@@ -24,13 +24,7 @@ class Continuation(Decoder):
     name = "continuation"
 
     def __init__(
-        self,
-        scope: Scope,
-        *,
-        mode: Mode = "states",
-        layers: Layers = None,
-        blank: str = BLANK,
-        slots: int = 1,
+        self, scope: Scope, *, mode: Mode = "states", layers: Layers = None, blank: str = BLANK, slots: int = 1
     ) -> None:
         require_positive(slots=slots)
         if mode not in ("states", "sublayers"):

@@ -55,7 +55,7 @@ class ContextOnly(Decoder):
     def __init__(self, probe: Probe, autoencoder: Autoencoder) -> None:
         if probe.sites:
             raise ParascopeError("This probe reads activations. Fit the context-only one with sites=[].")
-        probe.require_encoder(autoencoder.encoder.name)
+        probe.require_encoder(autoencoder.encoder)
         self.probe, self.autoencoder = probe, autoencoder
 
     @torch.no_grad()

@@ -1,6 +1,5 @@
 """The built-in autoencoder: a sentence encoder, and a small language model that writes an embedding out."""
 
-import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -9,7 +8,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from .. import processes
 from ..data.corpus import Corpus
 from ..errors import require_positive
 from ..files.formats import Format
@@ -17,6 +15,7 @@ from ..lens.interventions import Inject
 from ..lens.provenance import ModelIdentity
 from ..lens.samples import Sampling
 from ..lens.scope import Scope
+from ..maps.encoders import mark_of, require_unchanged
 from ..oracle.adapter import Adapter
 from ..oracle.jobs import training_job
 from ..oracle.trainer import Example, Training, train
@@ -69,6 +68,7 @@ class LoraAutoencoder(Autoencoder):
         self.adapter.save(folder)
         manifest = {
             "encoder": self.encoder.name,
+            "encoder_mark": mark_of(self.encoder),
             "model": asdict(self.adapter.scope.identity),
             "design": asdict(self.design),
             "held_out": self.held_out,
@@ -77,16 +77,21 @@ class LoraAutoencoder(Autoencoder):
         FORMAT.save(Path(folder) / FILE, self.projection.state_dict(), manifest)  # last: it marks the folder whole
 
     @classmethod
-    def load(cls, folder: str | Path, scope: Scope | None = None, device: str | torch.device | None = None) -> Self:
-        """`scope` is used if it holds the model that the autoencoder writes with; otherwise that is loaded."""
+    def load(
+        cls, folder: str | Path, scope: Scope | None = None, device: str | torch.device | None = None, **options: Any
+    ) -> Self:
+        """`scope` is used if it holds the model that the autoencoder writes with. Otherwise that is loaded in the
+        same type, and `options` go to `Scope.load`."""
         tensors, manifest = FORMAT.load(Path(folder) / FILE)
         model = ModelIdentity(**manifest["model"])
         if scope is None or scope.identity.fingerprint != model.fingerprint:
-            scope = Scope.load(model.name, device=device, revision=model.revision)
+            options = options | {"dtype": scope.dtype} if scope else options
+            scope = Scope.load(model.name, device=device, revision=model.revision, **options)
         model.require(scope.identity, f"The autoencoder in {folder}")
         projection = Projection(*tensors["weight"].shape)
         projection.load_state_dict(tensors)
         encoder = Embedder(manifest["encoder"], scope.runner.device)
+        require_unchanged(encoder, manifest.get("encoder_mark"), f"The autoencoder in {folder}")
         loaded = cls(encoder, Adapter.load(scope, folder), projection, Design(**manifest["design"]))
         loaded.held_out, loaded.record = manifest["held_out"], manifest["record"]
         return loaded
@@ -126,15 +131,9 @@ def train_autoencoder(
         projection.start_from_words(embeddings, tokens, scope.runner.backend.root.get_input_embeddings().weight)
         autoencoder = LoraAutoencoder(encoder, adapter, projection, design)
         examples = [Example(autoencoder.prompt, own[: design.tokens]) for own in tokens]
-        start = time.perf_counter()
-        losses = train(
+        autoencoder.record = {"rows": len(examples)} | train(
             adapter, examples, lambda rows: autoencoder.inject(embeddings[rows]), training, projection, checkpoint
         )
-        autoencoder.record = {
-            "rows": len(examples),
-            "seconds": processes.mean(time.perf_counter() - start),
-            "losses": losses,
-        }
         autoencoder.held_out = corpus.settings["test"]
         autoencoder.save(folder)
     return autoencoder

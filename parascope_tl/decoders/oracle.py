@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from .. import defaults
 from ..errors import ParascopeError, require_positive
 from ..files.formats import Format
 from ..lens.activations import Activations
@@ -33,7 +34,7 @@ _SITE = "blocks.1.hook_resid_post"
 
 @dataclass(frozen=True)
 class OracleDesign:
-    depths: tuple[int, ...] = (50, 70, 85, 97)
+    depths: tuple[int, ...] = defaults.ORACLE_DEPTHS
     """The layers that get a slot each, in percent of the depth."""
     standardise: bool = True
     """Whether their states are z-scored before they are injected."""

@@ -1,6 +1,5 @@
 """Training Oracle ParaScope on a corpus."""
 
-import time
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -8,7 +7,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from .. import processes
 from ..data.corpus import Corpus
 from ..errors import ParascopeError, require_positive
 from ..files.cache import digest
@@ -49,18 +47,19 @@ def train_paragraph_oracle(
     oracle = OracleParaScope(
         Adapter.create(scope, design.rank, 2 * design.rank, seed=training.seed), Slots(design, scope, probe), probe
     )
-    oracle.held_out = corpus.settings["test"]
+    oracle.held_out, parents = corpus.settings["test"], None
     if probe and autoencoder:
-        probe.require_encoder(autoencoder.encoder.name)
+        probe.require_encoder(autoencoder.encoder)
         oracle.held_out = min(oracle.held_out, probe.origin.held_out, autoencoder.held_out)
-    parents = digest([probe.origin, autoencoder.identity])[:16] if probe and autoencoder else None
+        # Of any other kind of autoencoder, only the encoder is used.
+        start = autoencoder.identity if isinstance(autoencoder, LoraAutoencoder) else autoencoder.encoder.name
+        parents = digest([probe.origin, start])[:16]
     job = {"corpus": corpus.digest, "probe_and_autoencoder": parents, "paragraphs": paragraphs}
     with training_job(folder, FORMAT, job | asdict(design) | asdict(training), FILE) as checkpoint:
         if checkpoint is None:
             return OracleParaScope.load(scope, folder)
         tokens, states, readings = _prepare(oracle, corpus, scope, autoencoder, paragraphs)
-        start = time.perf_counter()
-        losses = train(
+        oracle.record = {"rows": len(tokens)} | train(
             oracle.adapter,
             [Example(oracle.prompt, own[: design.tokens]) for own in tokens],
             lambda rows: oracle.slots(states[rows], None if readings is None else readings[rows]),
@@ -68,7 +67,6 @@ def train_paragraph_oracle(
             oracle.slots,
             checkpoint,
         )
-        oracle.record = {"rows": len(tokens), "seconds": processes.mean(time.perf_counter() - start), "losses": losses}
         oracle.save(folder)
     return oracle
 

@@ -50,6 +50,10 @@ class Sonar(Autoencoder):
         self.encoder = SonarEncoder(to_vector, name, language)
         self._to_text, self._language = to_text, language
 
+    @property
+    def identity(self) -> Any:
+        return self.encoder.name
+
     @classmethod
     def load(
         cls,

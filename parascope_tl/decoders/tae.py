@@ -7,7 +7,7 @@ import torch
 
 from ..errors import require_positive
 from ..lens.activations import Activations
-from ..maps.examples import Encoder
+from ..maps.encoders import Encoder
 from ..maps.probe import Probe
 from .autoencoder import Autoencoder
 from .base import Decoder, per_row
@@ -19,7 +19,7 @@ class TAE(Decoder):
     name = "TAE"
 
     def __init__(self, probe: Probe, autoencoder: Autoencoder) -> None:
-        probe.require_encoder(autoencoder.encoder.name)
+        probe.require_encoder(autoencoder.encoder)
         self.probe, self.autoencoder, self.sites = probe, autoencoder, probe.sites
 
     def guess(self, acts: Activations, **settings: Any) -> list[list[str]]:
@@ -31,7 +31,7 @@ class Reranked(Decoder):
 
     def __init__(self, decoder: Decoder, probe: Probe, encoder: Encoder, candidates: int = 4) -> None:
         require_positive(candidates=candidates)
-        probe.require_encoder(encoder.name)
+        probe.require_encoder(encoder)
         self.decoder, self.probe, self.encoder, self.candidates = decoder, probe, encoder, candidates
         self.name, self.sees_truth = f"{decoder.name}, reranked", decoder.sees_truth
         self.sites = list(dict.fromkeys([*decoder.sites, *probe.sites]))

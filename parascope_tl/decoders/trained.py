@@ -62,7 +62,7 @@ class Trained:
         return f"Trained({str(self.folder)!r})"
 
 
-def load_autoencoder(name: str, scope: Scope | None, device: Any = None) -> Autoencoder:
+def load_autoencoder(name: str, scope: Scope | None, device: Any = None, **options: Any) -> Autoencoder:
     """From a folder, or 'sonar'. It shares `scope`'s weights if it writes with that model."""
     device = scope.runner.device if scope else device
-    return Sonar.load(device) if name.casefold() == "sonar" else LoraAutoencoder.load(name, scope, device)
+    return Sonar.load(device) if name.casefold() == "sonar" else LoraAutoencoder.load(name, scope, device, **options)

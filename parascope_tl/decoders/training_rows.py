@@ -9,7 +9,8 @@ from ..data.corpus import Corpus
 from ..data.recapture import with_sites
 from ..lens.activations import Activations
 from ..lens.scope import Scope
-from ..maps.examples import Encoder, ShardEmbeddings
+from ..maps.encoders import Encoder
+from ..maps.examples import ShardEmbeddings
 
 
 def training_rows(corpus: Corpus, sites: Sequence[str], most: int, scope: Scope) -> Iterator[tuple[int, Activations]]:

@@ -8,11 +8,19 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ..errors import ParascopeError
+
+
+def require_not_folder(path: Path) -> None:
+    if path.is_dir():
+        raise ParascopeError(f"{path} is a folder. Name a file to write.")
+
 
 @contextmanager
 def atomic_path(path: str | Path) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` if the block ends without an error."""
     path = Path(path)
+    require_not_folder(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:

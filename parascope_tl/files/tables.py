@@ -2,7 +2,6 @@
 
 import csv
 import json
-import math
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -15,6 +14,7 @@ import pyarrow.parquet
 
 from ..errors import ParascopeError
 from .atomic import write_text
+from .cells import Converter, as_text, without_nan
 
 Record = dict[str, Any]
 Located = Iterator[tuple[str, Record]]
@@ -33,25 +33,25 @@ def read_table(
     required: Sequence[str],
     optional: Sequence[str] = (),
     may_be_blank: Collection[str] = (),
-    choices: Mapping[str, Sequence[str]] | None = None,
+    converters: Mapping[str, Converter] | None = None,
 ) -> Iterator[Record]:
     """The rows of a CSV, TSV, JSON Lines, JSON or Parquet file or, for one column, the lines of a text file.
 
     The named columns are found in any case and spacing, and come back under these names, as text. Other
-    columns come back as they are. A column in `choices` holds one of those words, in any case.
+    columns come back as they are. A column in `converters` is found in the same way, and goes through its function.
     """
     path = Path(path)
     if not path.is_file():
         raise ParascopeError(f"There is no file at {path}. Check the path.")
-    known = {_plain(name): name for name in (*required, *optional)}
+    converters = dict.fromkeys([*required, *optional], as_text) | dict(converters or {})
+    known = {_plain(name): name for name in converters}
     count = 0
     try:
         for place, cells in _records(path, required):
             if all(value is None or not str(value).strip() for value in cells.values()):
                 continue
-            record = _named(f"{path}, {place}", cells, known, required, may_be_blank)
-            for name in record.keys() & (choices or {}).keys():
-                record[name] = _chosen(f"{path}, {place}", name, record[name], (choices or {})[name])
+            record = _named(f"{path}, {place}", cells, known, converters)
+            _require_filled(f"{path}, {place}", record, required, may_be_blank)
             yield record
             count += 1
     except UnicodeDecodeError:
@@ -60,36 +60,33 @@ def read_table(
         raise ParascopeError(f"{path} has no rows. It needs at least one, with {', '.join(required)}.")
 
 
+def tables_in(folder: Path) -> list[Path]:
+    return sorted(own for own in folder.iterdir() if own.suffix.lower() in TABLE_SUFFIXES and own.name[0] != ".")
+
+
 def _plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "", name).casefold()
 
 
-def _chosen(place: str, name: str, value: str, allowed: Sequence[str]) -> str:
-    if value.casefold() not in allowed:
-        raise ParascopeError(f"{place}: {name!r} is {value!r:.40}. Use {' or '.join(allowed)}.")
-    return value.casefold()
-
-
-def _named(
-    place: str, cells: Record, known: dict[str, str], required: Sequence[str], may_be_blank: Collection[str]
-) -> Record:
+def _named(place: str, cells: Record, known: dict[str, str], converters: Mapping[str, Converter]) -> Record:
     record: Record = {}
     for given, value in cells.items():
-        name = known.get(_plain(given), given)
-        value = None if isinstance(value, float) and math.isnan(value) else value  # how pandas saves a gap
+        name, value = known.get(_plain(given), given), without_nan(value)
         if name in record:
             raise ParascopeError(f"{place}: two columns are called {name!r}. Rename one.")
-        if _plain(given) in known:
-            if isinstance(value, list | dict):
-                raise ParascopeError(f"{place}: {name!r} holds a {type(value).__name__}. Make it a text.")
-            value = "" if value is None else str(value).strip()
-        record[name] = value
+        try:
+            record[name] = converters[name](value) if name in converters else value
+        except ValueError as advice:
+            raise ParascopeError(f"{place}: {name!r} is {value!r:.40}. {advice}") from None
+    return record
+
+
+def _require_filled(place: str, record: Record, required: Sequence[str], may_be_blank: Collection[str]) -> None:
     for name in required:
         if name not in record:
-            raise ParascopeError(f"{place}: there is no {name!r}, only {list(cells)}. Add or rename a column.")
-        if not record[name] and name not in may_be_blank:
+            raise ParascopeError(f"{place}: there is no {name!r}, only {list(record)}. Add or rename a column.")
+        if record[name] in ("", None) and name not in may_be_blank:
             raise ParascopeError(f"{place}: {name!r} is blank. Fill it in, or delete the row.")
-    return record
 
 
 def _records(path: Path, required: Sequence[str]) -> Located:

@@ -41,8 +41,7 @@ PARAGRAPH = BoundaryRule("paragraph", r"\n[^\S\n]*\n")
 _ABBREVIATIONS = [r"[A-Z]", "Mr", "Mrs", "Ms", "Dr", "Prof", "St", "vs", r"e\.g", r"i\.e"]
 _NOT_AN_END = "".join(rf"(?<!\b{word}\.)" for word in _ABBREVIATIONS) + r"(?<!^\d\.)(?<!^\d\d\.)"
 SENTENCE = BoundaryRule(
-    "sentence",
-    rf"(?m)(?:(?<=[.!?…])|(?<=[.!?…][\"'”’)\]])){_NOT_AN_END}\s|(?<=[。！？])(?![」』”。！？])|\n",
+    "sentence", rf"(?m)(?:(?<=[.!?…])|(?<=[.!?…][\"'”’)\]])){_NOT_AN_END}\s|(?<=[。！？])(?![」』”。！？])|\n"
 )
 
 RULES = {rule.name: rule for rule in (PARAGRAPH, SENTENCE)}

@@ -83,6 +83,16 @@ def layer_of(site: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def require_layer(site: str) -> int:
+    """For work that goes layer by layer. The embedding counts with layer 0."""
+    layer = 0 if re.match(r"(hook_)?(pos_)?embed\b", site) else layer_of(site)
+    if layer is None:
+        raise ParascopeError(
+            f"{site} is in no layer, so it has no depth. Use sites in blocks; name one of your own blocks.N.something."
+        )
+    return layer
+
+
 def _forward_order(site: str) -> tuple[int, int]:
     layer, kind = layer_of(site), site.rpartition(".")[2]
     return -1 if layer is None else layer, STREAM.index(kind) if kind in STREAM else 0

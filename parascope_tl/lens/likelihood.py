@@ -37,5 +37,8 @@ def answer_log_probs(
             order.extend(starts[row] + n for row, n in wanted)
 
         for layout in session.arrange(sequences, session.edit_span(lengths, room)[0], alike):
-            session.within_memory(layout, score)
+            if gradients:  # every pass is held until the backward one, so halves would need as much
+                score(layout)
+            else:
+                session.within_memory(layout, score)
     return torch.cat(parts)[torch.tensor(order).argsort()]

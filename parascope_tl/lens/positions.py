@@ -55,9 +55,7 @@ class Frame:
         return cls(owners, positions[:, -new:], mask.int().argmax(dim=1), lengths, room)
 
 
-def left_pad(
-    rows: Sequence[Sequence[int]],
-) -> tuple[Int[Tensor, "batch token"], Bool[Tensor, "batch token"]]:
+def left_pad(rows: Sequence[Sequence[int]]) -> tuple[Int[Tensor, "batch token"], Bool[Tensor, "batch token"]]:
     width = max(map(len, rows))
     tokens = torch.tensor([[-1] * (width - len(row)) + list(row) for row in rows])
     return tokens.clamp(min=0), tokens >= 0
@@ -167,11 +165,7 @@ def read(view: Shaped[Tensor, "batch token ..."], hits: Hits, frame: Frame, site
 
 
 def write(
-    view: Shaped[Tensor, "batch token ..."],
-    hits: Hits,
-    frame: Frame,
-    site: str,
-    vectors: Shaped[Tensor, "hit ..."],
+    view: Shaped[Tensor, "batch token ..."], hits: Hits, frame: Frame, site: str, vectors: Shaped[Tensor, "hit ..."]
 ) -> None:
     if has_key_axis(site):
         vectors = roll_keys(vectors, -frame.padding[hits.batch])

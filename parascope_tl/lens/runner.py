@@ -31,7 +31,7 @@ class Runner:
         self._positioned: list[PositionedHook] = []
         self.frame: Frame | None = None
         self.in_own_pass = False
-        self._own_points: dict[str, nn.Module] = {}
+        self.own_points: dict[str, nn.Module] = {}
         self._parts: list[Any] = []
         self.modules: list[nn.Module] = []
         self.twin: Twin | None = None
@@ -58,7 +58,7 @@ class Runner:
                     self._check_sublayers(site)
                     self._positioned.append(function)
                     stack.callback(self._positioned.remove, function)
-                stack.enter_context(attached(self.model, self.points[site], site, function, site in self._own_points))
+                stack.enter_context(attached(self.model, self.points[site], site, function, site in self.own_points))
             for handle in self.backend.watch_calls(self._note_direct_call):
                 stack.enter_context(handle)
             yield
@@ -78,14 +78,14 @@ class Runner:
             return through(point, output)
 
         with ExitStack() as stack, after.register_forward_hook(relay):
-            self._own_points[name] = point
+            self.own_points[name] = point
             stack.callback(self._name_points)
-            stack.callback(self._own_points.pop, name)
+            stack.callback(self.own_points.pop, name)
             self._name_points()
             yield
 
     def _name_points(self) -> None:
-        self.points.by_name = {**self.model.hook_dict, **self._own_points}
+        self.points.by_name = {**self.model.hook_dict, **self.own_points}
 
     @contextmanager
     def session(
@@ -151,7 +151,7 @@ class Runner:
 
     def refresh(self) -> None:
         """Make and check the twin anew whenever a module, tensor or forward method of the model has been swapped."""
-        self.modules = list(dict.fromkeys(_walk([self.model, self.backend.root])))
+        self.modules = _walk([self.model, self.backend.root])
         parts = [
             part
             for module in self.modules
@@ -174,7 +174,7 @@ class Runner:
 
 def _walk(roots: list[nn.Module]) -> list[nn.Module]:
     """As `modules()`, several times quicker, because it makes no names."""
-    found, seen = list(roots), set(roots)
+    found, seen = list(dict.fromkeys(roots)), set(roots)
     for module in found:
         for child in module._modules.values():
             if child is not None and child not in seen:

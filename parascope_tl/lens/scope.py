@@ -12,7 +12,7 @@ from transformer_lens.model_bridge import TransformerBridge
 from transformers import AutoTokenizer
 
 from .. import processes
-from ..defaults import MODEL
+from ..defaults import DOCUMENT_TOKENS, MODEL
 from ..errors import ParascopeError, loading, require_positive
 from . import inputs as checked
 from . import model_classes
@@ -32,8 +32,6 @@ from .runner import Runner
 from .samples import Generation, Sampling
 from .sampling import Loop
 from .text import Codec
-
-DOCUMENT_TOKENS = 512
 
 
 class Scope:

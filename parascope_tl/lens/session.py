@@ -36,7 +36,7 @@ class Session:
         ours = [points[hook.site] for hook in positioned]
         foreign = [
             module
-            for module in runner.modules
+            for module in (*runner.modules, *runner.own_points.values())
             if (module._forward_hooks or module._forward_pre_hooks) and _count_hooks(module) > ours.count(module)
         ]
         self.lockstep = bool(foreign)
@@ -88,9 +88,8 @@ class Session:
             if not is_out_of_memory(error):
                 raise
         if self.lockstep or rows == 1:
-            raise ParascopeError(
-                f"Out of memory in a pass of {rows} x {width:,} tokens. Lower batch_size, or shorten the input."
-            )
+            advice = "Lower batch_size" if rows > 1 else "Shorten the input"
+            raise ParascopeError(f"Out of memory in a pass of {rows} x {width:,} tokens. {advice}.")
         for half in layout.halves():
             self.within_memory(half, run)
 

@@ -77,8 +77,8 @@ class Codec:
     def _render(self, messages: Sequence[Message], reply: bool) -> str:
         if not self.tokenizer.chat_template:
             raise ParascopeError(
-                f"{self.tokenizer.name_or_path} has no chat template. Use an instruction-tuned model, or pass "
-                "chat=False to continue the prompt as plain text."
+                f"{self.tokenizer.name_or_path} has no chat template. Use an instruction-tuned model, or continue "
+                "the prompt as plain text with chat=False (--no-chat). Oracles for questions need a template."
             )
         options = {"tokenize": False, "add_generation_prompt": reply, "enable_thinking": False}
         return self.tokenizer.apply_chat_template(list(messages), **options)

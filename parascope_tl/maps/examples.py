@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Protocol
 
 import einops
 import torch
@@ -15,18 +14,13 @@ from ..files.formats import Format
 from ..lens.activations import Activations
 from ..lens.hardware import free_bytes
 from ..scoring.cosine import Embeddings
+from .encoders import Encoder, within_rounding
 from .probe import Probe, features_of
 
 FORMAT = Format("embeddings", 1)
 
 Chunk = tuple[Float[Tensor, "row input"], Float[Tensor, "row output"]]
 Chunks = Sequence[Callable[[], Chunk]]
-
-
-class Encoder(Protocol):
-    name: str
-
-    def embed(self, texts: Sequence[str]) -> Embeddings: ...
 
 
 class Normalised:
@@ -86,10 +80,17 @@ class ShardEmbeddings:
             dict.fromkeys(text for own in documents for text in (own.prompt, *(p.text for p in own.paragraphs)))
         )
         path = corpus.folder / "embeddings" / f"{digest([encoder.name, texts])[:24]}.safetensors"
-        if not path.exists():
-            FORMAT.save(path, vars(encoder.embed(texts)), {"encoder": encoder.name, "shard": shard})
-        self.all = Embeddings(**FORMAT.load(path)[0])
         self._places = {text: place for place, text in enumerate(texts)}
+        if path.exists():
+            self.all = Embeddings(**FORMAT.load(path)[0])
+        if not (path.exists() and self._agrees_with(encoder)):
+            self.all = encoder.embed(texts)
+            FORMAT.save(path, vars(self.all), {"encoder": encoder.name, "shard": shard})
+
+    def _agrees_with(self, encoder: Encoder) -> bool:
+        """A folder keeps its name when it is trained again."""
+        shortest = [min(self._places, key=lambda text: (not text, len(text)))]
+        return within_rounding(encoder.embed(shortest).vectors[0], self.embed(shortest).vectors[0])
 
     def embed(self, texts: Sequence[str]) -> Embeddings:
         places = [self._places[text] for text in texts]

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -14,46 +14,47 @@ from ..errors import ParascopeError
 from ..lens.hardware import pick_device
 from ..lens.hook_points import SUBLAYER_OUTPUTS
 from .adam import Recipe, fit_adam
-from .examples import Chunks, Encoder, Normalised, ShardEmbeddings, corpus_chunks
+from .encoders import Encoder, mark_of
+from .examples import Chunks, Normalised, ShardEmbeddings, corpus_chunks
 from .probe import Origin, Probe
 from .ridge import PENALTIES, fit_ridge
 
-Solver = Literal["ridge", "adam", "mlp"]
+
+@dataclass(frozen=True)
+class Fitting:
+    solver: Literal["ridge", "adam", "mlp"] = "ridge"
+    penalties: Sequence[float] = PENALTIES
+    """Those that 'ridge' tries."""
+    recipe: Recipe | None = None
+    """For 'adam' and 'mlp'. By default the paper's."""
+    hidden: int = 8192
+    """The width of the 'mlp'."""
+    device: str | torch.device | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.solver not in ("ridge", "adam", "mlp") or not self.penalties:
+            raise ParascopeError(
+                f"Cannot fit with {self.solver!r}. Use 'ridge' with at least one penalty, 'adam' or 'mlp'."
+            )
 
 
-def fit_probe(
-    corpus: Corpus,
-    encoder: Encoder,
-    *,
-    sites: Sequence[str] | None = None,
-    solver: Solver = "ridge",
-    penalties: Sequence[float] = PENALTIES,
-    recipe: Recipe | None = None,
-    hidden: int = 8192,
-    device: str | torch.device | None = None,
-    seed: int = 0,
-) -> Probe:
-    """Fit on the training documents. 'ridge' takes `penalties`; 'adam' and 'mlp' follow the paper's `recipe`.
+def fit_probe(corpus: Corpus, encoder: Encoder, *, sites: Sequence[str] | None = None, **settings: Any) -> Probe:
+    """Fit on the training documents. `settings` are the fields of `Fitting`, such as `solver`, `device` and `seed`.
 
     `sites` defaults to the corpus's attention and MLP outputs, or else to all that it holds. `sites=[]` fits the
     context-only control.
     """
-    if solver not in ("ridge", "adam", "mlp") or not penalties:
-        raise ParascopeError(f"Cannot fit with {solver!r}. Use 'ridge' with at least one penalty, 'adam' or 'mlp'.")
-    sites = default_sites(corpus.sites) if sites is None else sites
+    fitting, sites = Fitting(**settings), default_sites(corpus.sites) if sites is None else sites
     train, validation = (corpus_chunks(corpus, split, encoder, sites) for split in ("train", "validation"))
-    origin = Origin(corpus.model, list(sites), encoder.name, corpus.digest, corpus.settings["test"])
-    truncated = _embed_shards(corpus, encoder)
-    options: dict[str, Any] = {
-        "penalties": penalties,
-        "recipe": recipe,
-        "hidden": hidden,
-        "device": device,
-        "seed": seed,
-    }
-    probe = fit_on_chunks(train, validation, origin, solver=solver, **options)
-    probe.origin = replace(probe.origin, fit=probe.origin.fit | {"truncated_texts": truncated})
-    return probe
+    origin = origin_in(corpus, encoder, sites, truncated_texts=_embed_shards(corpus, encoder))
+    return fit_on_chunks(train, validation, origin, fitting)
+
+
+def origin_in(corpus: Corpus, encoder: Encoder, sites: Sequence[str], **notes: Any) -> Origin:
+    return Origin(
+        corpus.model, list(sites), encoder.name, corpus.digest, corpus.settings["test"], notes, mark_of(encoder)
+    )
 
 
 def default_sites(stored: list[str]) -> list[str]:
@@ -67,41 +68,32 @@ def _embed_shards(corpus: Corpus, encoder: Encoder) -> int:
     return int(processes.total(torch.tensor(truncated)))
 
 
-def fit_on_chunks(
-    train: Chunks,
-    validation: Chunks,
-    origin: Origin,
-    *,
-    solver: Solver = "ridge",
-    penalties: Sequence[float] = PENALTIES,
-    recipe: Recipe | None = None,
-    hidden: int = 8192,
-    device: str | torch.device | None = None,
-    seed: int = 0,
-) -> Probe:
+def fit_on_chunks(train: Chunks, validation: Chunks, origin: Origin, fitting: Fitting) -> Probe:
     """Several processes each take a share of ridge's chunks. Adam's steps follow one another, so each takes all."""
-    start = time.perf_counter()
-    probe = _with_normalisers(train, hidden if solver == "mlp" else None, origin).to(pick_device(device))
+    start, solver, seed = time.perf_counter(), fitting.solver, fitting.seed
+    probe = _with_normalisers(train, fitting.hidden if solver == "mlp" else None, origin).to(
+        pick_device(fitting.device)
+    )
     held_out = Normalised(validation, probe)
     if solver == "ridge":
         is_shared = len(train) >= processes.count()  # a process with no chunk would not know the shapes
         weights, penalty = fit_ridge(
             Normalised(processes.share(train) if is_shared else train, probe),
             lambda weights: _squared_error(lambda x: x @ weights, held_out),
-            penalties,
+            fitting.penalties,
             seed,
         )
         probe.network[0].weight.data = weights.contiguous()
         settings = {"penalty": penalty}
     else:
-        settings = asdict(recipe := recipe or Recipe())
+        settings = asdict(recipe := fitting.recipe or Recipe())
         fit_adam(probe.network, Normalised(train, probe), recipe, seed)
     measured = {
         "rows": probe.inputs.count,
         "seconds": processes.mean(time.perf_counter() - start),
         "validation_error": _squared_error(probe.network, held_out),
     }
-    probe.origin = replace(origin, fit={"solver": solver, "seed": seed} | settings | measured)
+    probe.origin = replace(origin, fit={"solver": solver, "seed": seed} | settings | measured | origin.fit)
     return probe
 
 
@@ -109,7 +101,7 @@ def fit_on_chunks(
 def measure_probe(probe: Probe, corpus: Corpus, encoder: Encoder) -> dict[str, float]:
     """On the test documents: squared error in z-scores, where the mean gets about 1, and cosine with the target."""
     probe.require_testable_on(corpus)
-    probe.require_encoder(encoder.name)
+    probe.require_encoder(encoder)
     chunks = corpus_chunks(corpus, "test", encoder, probe.sites)
     cosines = [torch.cosine_similarity(probe(inputs).cpu(), targets) for inputs, targets in (own() for own in chunks)]
     error = _squared_error(probe.network, Normalised(chunks, probe))

@@ -15,6 +15,7 @@ from ..errors import ParascopeError
 from ..files.formats import Format
 from ..lens.activations import Activations
 from ..lens.provenance import ModelIdentity, require_sites
+from .encoders import Encoder, require_unchanged
 from .networks import make_network
 from .normaliser import Normaliser
 
@@ -32,6 +33,7 @@ class Origin:
     """The corpus's test share."""
     fit: dict[str, Any] = field(default_factory=dict)
     """The solver, its settings and what it measured."""
+    encoder_mark: list[float] | None = field(default=None, repr=False)
 
 
 class Probe(nn.Module):
@@ -61,11 +63,12 @@ class Probe(nn.Module):
         self.origin.model.require(corpus.model, "The probe")
         corpus.require_unseen(self.origin.held_out, "The probe")
 
-    def require_encoder(self, name: str) -> None:
-        if name != self.origin.encoder:
+    def require_encoder(self, encoder: Encoder) -> None:
+        if (name := encoder.name) != self.origin.encoder:
             raise ParascopeError(
                 f"The probe predicts embeddings of {self.origin.encoder}, not of {name}. Fit one for that encoder."
             )
+        require_unchanged(encoder, self.origin.encoder_mark, "The probe")
 
     def save(self, path: str | Path) -> None:
         FORMAT.save(path, self.state_dict(), {"shape": self.shape, "origin": asdict(self.origin)})

@@ -1,6 +1,5 @@
 """`Oracle`: questions in plain language about a model's activations."""
 
-import copy
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -72,12 +71,6 @@ class Oracle:
     @property
     def sites(self) -> list[str]:
         return sites_of(self.layers)
-
-    def reading(self, layers: Sequence[int]) -> Self:
-        """The same oracle on another of the combinations that it was trained on."""
-        other = copy.copy(self)
-        other.layers = self.config.choose(layers, self.target.n_layers)
-        return other
 
     def ask(self, acts: Activations, question: str, **settings: Any) -> list[str]:
         """An answer for each row. `settings` are those of `Scope.generate`; by default it is greedy."""

@@ -18,7 +18,9 @@ def training_job(folder: Path, kind: Format, job: dict[str, Any], last_file: str
     job, checkpoint = json.loads(json.dumps(job)), folder / "checkpoint.safetensors"
     with exclusive(folder):
         if (folder / "job.json").exists():
-            require_same_settings(folder, kind.load_manifest(folder / "job.json"), job)
+            stored = kind.load_manifest(folder / "job.json")
+            if checkpoint.exists() or (folder / last_file).exists():  # a run that kept nothing holds no claim
+                require_same_settings(folder, stored, job)
         elif (folder / "adapter_config.json").exists():
             raise ParascopeError(f"{folder} already holds an adapter. Use another folder.")
         kind.save_manifest(folder / "job.json", job)

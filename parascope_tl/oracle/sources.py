@@ -8,7 +8,7 @@ from typing import Any
 
 from ..data.prompts import read_texts, stream_passages, stream_rows
 from ..errors import ParascopeError
-from ..files.tables import TABLE_SUFFIXES, read_table
+from ..files.tables import TABLE_SUFFIXES, read_table, tables_in
 from .generated import generated_instructions, generated_passages, generated_tasks
 from .tasks import Task, read_task, without_leaks, wording
 
@@ -96,8 +96,7 @@ def _tasks_in(source: str | Path) -> list[Task]:
     if source == BUILTIN:
         return generated_tasks()
     if path.is_dir():
-        paths = sorted(own for own in path.iterdir() if own.suffix.lower() in TABLE_SUFFIXES and own.name[0] != ".")
-        if not paths:
+        if not (paths := tables_in(path)):
             raise ParascopeError(f"{path} holds no task files. Each is a table with `text` and `label` columns.")
         return [read_task(own) for own in paths]
     if str(source) in HUB_TASKS or _is_hub_name(source):

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from ..errors import ParascopeError
 from ..files.cache import digest
+from ..files.cells import one_of
 from ..files.tables import read_table
 
 _ANSWERS = {"yes": True, "true": True, "1": True, "no": False, "false": False, "0": False}
@@ -109,7 +110,7 @@ def asks_label(template: str) -> bool:
 
 def read_task(path: str | Path) -> Task:
     """The task is named after the file."""
-    rows = read_table(path, ["text", "label"], ["split", "argument", "question"], choices={"split": ("train", "test")})
+    rows = read_table(path, ["text", "label"], ["argument", "question"], converters={"split": one_of("train", "test")})
     return Task.of(Path(path).stem.casefold(), rows)
 
 

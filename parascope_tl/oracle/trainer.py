@@ -2,10 +2,13 @@
 
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import einops
 import torch
@@ -18,6 +21,7 @@ from ..errors import ParascopeError, require_positive
 from ..files.cache import digest
 from ..files.folders import require_same_settings
 from ..files.formats import Format
+from ..lens.hardware import is_out_of_memory
 from ..lens.hooks import Hook
 from ..lens.likelihood import answer_log_probs
 from .adapter import Adapter
@@ -26,6 +30,7 @@ FORMAT = Format("checkpoint", 1)
 
 # Examples are sorted by length within pools of this many batches, which saves padding and keeps batches random.
 _POOL = 32
+_LATEST_STEPS = 30
 
 
 @dataclass(frozen=True)
@@ -72,8 +77,8 @@ def train(
     sources: Sequence[int] | None = None,
     before: Callable[[list[int]], None] = lambda batch: None,
     beta2: float = 0.999,
-) -> list[float]:
-    """Train the adapter, and `also` if the injected values come from it. Gives each step's loss.
+) -> dict[str, Any]:
+    """Train the adapter, and `also` if the injected values come from it. Gives the `seconds` and each step's `losses`.
 
     A run resumes from `checkpoint` to exactly the weights that it would have reached. Examples with the same
     number in `sources` get the same injection, and share its computation. `before` sees each batch first.
@@ -83,6 +88,7 @@ def train(
         raise ParascopeError("Training needs at least one example, and each needs a prompt and an answer.")
     if (longest := max(map(len, examples))) > (context := adapter.scope.model.cfg.n_ctx):
         raise ParascopeError(f"An example has {longest} tokens, but the model's context holds {context}. Shorten it.")
+    start = time.perf_counter()
     trained = nn.ModuleDict({"adapter": adapter.peft, **({"also": also} if also else {})})
     parameters = {name: weight for name, weight in trained.named_parameters() if weight.requires_grad}
     optimiser = torch.optim.AdamW(parameters.values(), training.rate, (0.9, beta2), fused=True)
@@ -107,10 +113,14 @@ def train(
             nn.utils.clip_grad_norm_(parameters.values(), training.clip, foreach=True)
             optimiser.step()
             optimiser.zero_grad()
-            steps.set_postfix(loss=sum(losses[-20:]) / len(losses[-20:]), refresh=False)
+            steps.set_postfix(loss=final_loss({"losses": losses}), refresh=False)
             if checkpoint and len(losses) % checkpoint_every == 0 and processes.rank() == 0:
                 _save(checkpoint, job, parameters, optimiser, losses)
-    return losses
+    return {"seconds": processes.mean(time.perf_counter() - start), "losses": losses}
+
+
+def final_loss(record: Mapping[str, Any]) -> float:
+    return statistics.fmean(record["losses"][-_LATEST_STEPS:])
 
 
 def answer_loss(
@@ -141,6 +151,10 @@ def _training_mode(model: nn.Module) -> Iterator[None]:
         try:
             model.train()
             yield
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            raise ParascopeError("Out of memory in training. Lower batch_size, or shorten the texts.") from None
         finally:
             model.eval()
 

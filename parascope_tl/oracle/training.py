@@ -1,11 +1,11 @@
 """Training an oracle on questions."""
 
 import random
-import time
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from .. import processes
 from ..errors import ParascopeError, require_positive
@@ -80,12 +80,8 @@ def train_oracle(
     with training_job(folder, FORMAT, job, RECORD_FILE) as checkpoint:
         if checkpoint is None:
             return Oracle.load(scope, folder)
-        start = time.perf_counter()
-        losses = lessons.teach(checkpoint)
-        record = {
+        record = lessons.teach(checkpoint) | {
             "examples": dict(Counter(own.task for own in questions)),
-            "seconds": processes.mean(time.perf_counter() - start),
-            "losses": losses,
             "texts": sorted({own.key for own in questions} - {""}),
         }
         oracle = Oracle(adapter, replace(config, model=scope.identity, record=record), scope)
@@ -114,7 +110,7 @@ class _Lessons:
         self._block_of = {id(batch): block for block in self._blocks for batch in block}
         self._filled: list[list[int]] | None = None
 
-    def teach(self, checkpoint: Path) -> list[float]:
+    def teach(self, checkpoint: Path) -> dict[str, Any]:
         batches = [batch for block in self._blocks for batch in block]
         return train(
             self._oracle.adapter,

@@ -39,7 +39,7 @@ class Embedder:
             raise ParascopeError("There is no list of texts to embed. Pass a list with at least one.")
         places = {text: place for place, text in enumerate(dict.fromkeys(texts))}
         unique, limit = list(places), self.model.max_seq_length
-        lengths = [len(ids) for ids in self.model.tokenizer(unique, verbose=False)["input_ids"]]
+        lengths = self._count_tokens(unique)
         read = [min(length, limit) for length in lengths]
         vectors: dict[int, Tensor] = {}
         with (
@@ -75,6 +75,11 @@ class Embedder:
             for name in ("cosine", "truncated")
         )
         return pd.DataFrame(cosines, columns=list(references)).assign(truncated=truncated.any(axis=1))
+
+    def _count_tokens(self, texts: list[str]) -> list[int]:
+        tokenizer = self.model.tokenizer  # a static model's is a bare one
+        rows = tokenizer(texts, verbose=False)["input_ids"] if callable(tokenizer) else tokenizer.encode_batch(texts)
+        return [len(ids) for ids in rows]
 
     def _encode(self, texts: list[str]) -> Float[Tensor, "text width"]:
         options = {"normalize_embeddings": True, "convert_to_tensor": True, "show_progress_bar": False}

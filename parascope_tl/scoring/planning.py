@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
+from ..errors import ParascopeError
 from .cosine import Embedder
 
 MIN_TOKENS = 20
@@ -16,6 +17,9 @@ def cosine_and_specificity(table: pd.DataFrame, embedder: Embedder, min_tokens: 
     `chance` is what a random pick would get. Later paragraphs count if they have `min_tokens` and differ from
     the true one; a row with none has no specificity.
     """
+    if "model" in table:  # each model numbers its own documents
+        table = table.assign(document=table.groupby(["model", "document"], dropna=False).ngroup())
+    require_one_truth(table)
     rows = table[["document", "paragraph", "reference", "candidate"]].reset_index(drop=True)
     truths = table[table.tokens >= min_tokens].drop_duplicates(["document", "paragraph"])
     rivals = rows.reset_index(names="row").merge(
@@ -28,6 +32,15 @@ def cosine_and_specificity(table: pd.DataFrame, embedder: Embedder, min_tokens: 
     own, others = scores[: len(rows)], scores.cosine[len(rows) :].groupby(rivals.row.to_numpy())
     nearest = others.max()
     return own.assign(specific=(own.cosine[nearest.index] > nearest).astype(float), chance=1 / (others.size() + 1))
+
+
+def require_one_truth(table: pd.DataFrame) -> None:
+    truths = table.groupby(["document", "paragraph"]).reference.nunique()
+    for document, paragraph in truths.index[truths > 1]:
+        raise ParascopeError(
+            f"Paragraph {paragraph} of document {document} has several references, so the rows come from several "
+            "corpora or models. Give each a table of its own."
+        )
 
 
 def lookahead(score: float, cheat_curve: Mapping[int, float]) -> float:

@@ -81,17 +81,13 @@ OUTLINE_RUBRIC: Rubric = (
         ("few or none", "about half", "most", "all, in any words"),
     ),
     Dimension(
-        "ordering",
-        "Do the points come in the same order?",
-        ("no", "with many swaps", "with a swap or two", "yes"),
+        "ordering", "Do the points come in the same order?", ("no", "with many swaps", "with a swap or two", "yes")
     ),
     _SHARED["subject"],
     _SHARED["entities"],
     _SHARED["details"],
     Dimension(
-        "conciseness",
-        "Are the candidate's headings short?",
-        ("they are whole sentences", "some are", "nearly all are"),
+        "conciseness", "Are the candidate's headings short?", ("they are whole sentences", "some are", "nearly all are")
     ),
     _SHARED["identical"],
 )

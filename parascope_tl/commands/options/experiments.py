@@ -179,9 +179,9 @@ class CheatSweep(Decoding, Experiment):
 
     documents: int = 160
     """Held-out documents: from --trained if it is given, and otherwise written now."""
-    document_tokens: int = 512
+    document_tokens: int = defaults.DOCUMENT_TOKENS
     """The longest document that is written now."""
-    cheats: tuple[int, ...] = (1, 2, 3, 5, 10, 15, 20, 30, 50, 100)
+    cheats: tuple[int, ...] = defaults.CHEAT_CURVE
     """The values of k."""
     max_tokens: int = 128
     """The longest continuation."""
@@ -205,11 +205,11 @@ class ModelSweep(Experiment, AutoencoderSettings):
     """Hugging Face names or folders."""
     autoencoder: str | None = None
     """The one autoencoder for all: a folder, or `sonar`. By default one is trained on the first model's corpus."""
-    train_documents: int = 2000
+    train_documents: int = defaults.TRAIN_DOCUMENTS
     """That each model writes for its probes. An eighth as many more choose the ridge penalty."""
-    test_documents: int = 160
+    test_documents: int = defaults.TEST_DOCUMENTS
     """That each model writes to be decoded."""
-    document_tokens: int = 512
+    document_tokens: int = defaults.DOCUMENT_TOKENS
     """The longest document."""
     max_tokens: int = 128
     """The longest decoding."""
@@ -257,9 +257,9 @@ class Outline(FromTrained, Chatting):
     """A chat model that scores each row on the outline rubric."""
     judged_documents: int | None = None
     """How many of the test documents it scores. By default all."""
-    train_documents: int = 2000
+    train_documents: int = defaults.TRAIN_DOCUMENTS
     """Outlined for the probe. An eighth as many more choose the ridge penalty."""
-    test_documents: int = 160
+    test_documents: int = defaults.TEST_DOCUMENTS
     """Outlined to be decoded."""
     outline_tokens: int = 64
     """The longest outline."""

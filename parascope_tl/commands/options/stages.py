@@ -28,7 +28,7 @@ class PromptSettings(Chatting, Seeded):
 class CorpusSettings(PromptSettings, Studying):
     texts: Path | None = None
     """Capture from texts that you have: a table with `text` and, if there is one, `prompt`."""
-    document_tokens: int = 512
+    document_tokens: int = defaults.DOCUMENT_TOKENS
     """The longest document that the model writes."""
     boundary: Literal["paragraph", "sentence"] = "paragraph"
     """The unit to decode."""
@@ -66,7 +66,7 @@ class ProbeSettings(Seeded):
 
 @dataclass(frozen=True, kw_only=True)
 class ParagraphOracleSettings(Seeded):
-    oracle_depths: tuple[int, ...] = (50, 70, 85, 97)
+    oracle_depths: tuple[int, ...] = defaults.ORACLE_DEPTHS
     """The layers that Oracle ParaScope reads, in percent of the depth."""
     oracle_tokens: int = 32
     """How much of a paragraph it learns to write."""
@@ -78,13 +78,13 @@ class ParagraphOracleSettings(Seeded):
 
 @dataclass(frozen=True, kw_only=True)
 class DecodeSettings(Command):
-    test_documents: int = 160
+    test_documents: int = defaults.TEST_DOCUMENTS
     """The most held-out documents to decode."""
     samples: int = 1
     """Decodings of each paragraph by each method."""
     max_tokens: int = 128
     """The longest decoding."""
-    cheats: tuple[int, ...] = (1, 5, 10)
+    cheats: tuple[int, ...] = defaults.CHEATS
     """The k of each cheat-k baseline."""
 
 
