@@ -8,6 +8,7 @@ from reference import assert_close, random_tokens, vectors
 
 import parascope_tl as pt
 from parascope_tl.lens import sampling
+from parascope_tl.lens.attention import _attend
 from parascope_tl.lens.batch import Batch
 from parascope_tl.lens.fixed_steps import FixedSteps
 from parascope_tl.lens.kernels import fast_kernels
@@ -193,3 +194,19 @@ def test_a_model_that_a_device_map_splits_gives_the_same(folder_of, llama, monke
     acts = split.capture(prompts, at=-1)
     assert_close(acts.values, llama.capture(prompts, at=-1).values)
     acts.model.require(llama.identity, "The capture")
+
+
+@given(
+    st.integers(1, 3), st.integers(1, 3), st.sampled_from([0, 1, 2]), st.sampled_from([torch.float32, torch.bfloat16])
+)
+def test_a_step_of_attention_equals_its_formula(kv_heads, group, mask_kind, dtype):
+    torch.manual_seed(0)
+    heads, module = kv_heads * group, torch.nn.Module()
+    module.num_key_value_groups = group
+    query, key, value = (torch.randn(2, *size, 8).to(dtype) for size in [(heads, 1), (kv_heads, 5), (kv_heads, 5)])
+    mask = torch.randn(2, [1, 1, heads][mask_kind], 1, 5).to(dtype) if mask_kind else None
+    found, _ = _attend(module, query, key, value, mask, scaling=0.3)
+    key, value = (own.float().repeat_interleave(group, dim=1) for own in (key, value))
+    weights = (0.3 * query.float() @ key.mT + (mask if mask_kind else 0)).softmax(dim=-1)
+    tolerance = 1e-5 if dtype == torch.float32 else 0.03
+    torch.testing.assert_close(found.float(), (weights @ value).transpose(1, 2), atol=tolerance, rtol=0)
