@@ -45,8 +45,9 @@ def _has_bfloat16(device: torch.device) -> bool:
 
 
 def free_bytes(device: torch.device) -> int:
+    """What this process may count on."""
     if device.type != "cuda":
-        return psutil.virtual_memory().available
+        return psutil.virtual_memory().available // processes.on_this_machine()
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached
 

@@ -16,20 +16,24 @@ _SLICES_PER_THREAD = 2
 # With more rows, putting the slices together again costs more than they save.
 _MOST_SLICED_ROWS = 384
 _TYPICAL_ROWS = 128
+# Of the free memory. Repacked weights are read three times as fast, which is most of a step with few rows.
+_SHARE_FOR_COPIES = 1 / 3
 
 
 def cpu_linears(model: nn.Module, may_copy: bool) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
     """A forward method for each layer that gains by one. With `may_copy`, and if the copies fit, an adapter is added
-    into the weights and bfloat16 ones are repacked."""
+    into float32 weights and bfloat16 ones are repacked."""
     if not torch.backends.mkldnn.is_available() or "AVX" not in torch.backends.cpu.get_cpu_capability():
         return {}
     modules: list[Any] = list(model.modules())
     layers = [module for module in modules if type(module) is nn.Linear and _is_suited(module)]
-    may_copy = may_copy and sum(layer.weight.nbytes for layer in layers) < free_bytes(torch.device("cpu")) / 8
+    room = _SHARE_FOR_COPIES * free_bytes(torch.device("cpu"))
+    may_copy = may_copy and sum(layer.weight.nbytes for layer in layers) < room
     adapted = [own for own in modules if may_copy and hasattr(own, "merged_weight") and _is_suited(own)]
     inner = {part for module in adapted for part in module.modules()}
     weights = {own: own.merged_weight() for own in adapted} | {own: own.weight for own in layers if own not in inner}
-    return {own: _forward(weight.detach(), own.bias, may_copy) for own, weight in weights.items()}
+    fused = {own: own.fused_forward for own in modules if hasattr(own, "fused_forward") and _is_suited(own)}
+    return fused | {own: _forward(weight.detach(), own.bias, may_copy) for own, weight in weights.items()}
 
 
 def _is_suited(layer: Any) -> bool:

@@ -163,5 +163,5 @@ def _rows_that_fit(runner: Runner, columns: int) -> int:
     itemsize = next(runner.backend.root.parameters()).element_size()
     per_token = 2 * cfg.n_layers * (cfg.n_key_value_heads or cfg.n_heads) * cfg.d_head * itemsize
     per_row = per_token * columns + 3 * 4 * cfg.d_vocab
-    room = free_bytes(device) // 2 // (processes.on_this_machine() if device.type == "cpu" else 1)
+    room = free_bytes(device) // 2
     return min(_MOST_ROWS.get(device.type, _MOST_ROWS_ON_ACCELERATOR), max(1, room // per_row))

@@ -47,10 +47,11 @@ class Adapter:
         with torch.random.fork_rng():
             torch.manual_seed(seed)
             self.peft = get_peft_model(twin.model, config).eval()
-        self._simple_layers = list(filter(_is_simple, twin.model.modules()))
-        # In bfloat16, most of a small update would be rounded away.
-        for layer in self._simple_layers if base.dtype == torch.float32 else ():
-            layer.merged_weight = partial(_merged_weight, layer)
+        self._simple_layers = list(filter(_is_simple, twin.model.modules())) if base.dtype != torch.float16 else []
+        for layer in self._simple_layers:
+            layer.fused_forward = partial(_fused_forward, layer)
+            if base.dtype == torch.float32:  # in bfloat16, most of a small update would be rounded away
+                layer.merged_weight = partial(_merged_weight, layer)
 
     @classmethod
     def create(cls, base: Scope, rank: int, alpha: float, dropout: float = 0.0, seed: int = 0) -> Self:
@@ -89,10 +90,9 @@ class Adapter:
     def quick_training(self) -> Iterator[None]:
         """The same sums in fewer passes over memory, and in bfloat16 if the model is. The weights stay float32."""
         with ExitStack() as stack:
-            if self.scope.dtype != torch.float16:
-                for layer in self._simple_layers:
-                    layer.forward = partial(_fused_forward, layer)
-                    stack.callback(vars(layer).pop, "forward")
+            for layer in self._simple_layers:
+                layer.forward = layer.fused_forward
+                stack.callback(vars(layer).pop, "forward")
             self.scope.runner.refresh()  # now, because its checks must not meet dropout
             yield
 
