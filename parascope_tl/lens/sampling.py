@@ -22,7 +22,8 @@ from .text import Codec
 
 _MOST_ROWS = {"cpu": 512}
 _MOST_ROWS_ON_ACCELERATOR = 2048
-_LONG_RUN = 16
+# About the steps in which repacked weights repay their making.
+_LONG_RUN = 32
 _FIXED_STEP_DEVICES = ("cuda",)
 # Making a graph takes as long as three plain steps.
 _FEWEST_FIXED_STEPS = 6
