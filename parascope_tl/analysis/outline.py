@@ -121,7 +121,8 @@ class _Outlined:
         kept = [row for row, own in enumerate(zip(*replies, strict=True)) if all(own)]
         if len(kept) < 1 + (split != "validation"):
             raise ParascopeError(
-                f"The outliners gave {len(kept)} outlines of {len(acts)} {split} documents. Check them."
+                f"The outliners gave {len(kept)} outlines of {len(acts)} {split} documents. Check them, or raise "
+                "outline_tokens, since a reply that is all preamble does not count."
             )
         return cls(acts[kept], [[str(own[row]) for row in kept] for own in replies], len(acts) - len(kept))
 

@@ -272,7 +272,7 @@ class Outline(FromTrained, Chatting):
         "second_outliner": defaults.MEDIUM_MODEL,
         "train_documents": 6,
         "test_documents": 2,
-        "outline_tokens": 12,
+        "outline_tokens": 32,
     }
 
 
