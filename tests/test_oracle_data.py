@@ -103,3 +103,8 @@ def test_the_authors_datasets_load_by_name(monkeypatch):
         load_tasks("someone/news")
     with pytest.raises(pt.ParascopeError, match="no `sentence` column"):
         load_tasks("stanfordnlp/sst2")
+
+
+def test_an_accent_makes_one_label_however_it_was_typed():
+    labels = ["caf\u00e9", "Cafe\u0301", "tea"]
+    assert Task.of("drink", [{"text": label, "label": label} for label in labels]).labels == ["caf\u00e9", "tea"]

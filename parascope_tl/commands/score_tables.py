@@ -10,7 +10,7 @@ from ..analysis.results import tokens_shown
 from ..decoders.continuation import Continuation
 from ..decoders.controls import ContextOnly, PreviousParagraph
 from ..errors import ParascopeError
-from ..files.cells import as_it_is, as_number, as_text
+from ..files.cells import as_it_is, as_name, as_number
 from ..files.tables import Record, read_table
 from ..scoring.planning import require_one_truth
 from ..scoring.rubrics import PARAGRAPH_RUBRIC
@@ -39,7 +39,7 @@ def read_scored(path: Path) -> pd.DataFrame:
 
 def _method(cell: Any) -> str:
     """The methods that a report compares others with are known in any letter case."""
-    name = as_text(cell)
+    name = as_name(cell)
     plain = " ".join(name.casefold().split())
     is_known = plain in (Continuation.name, ContextOnly.name, PreviousParagraph.name) or tokens_shown(plain) is not None
     return plain if is_known else name

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,11 @@ def as_text(cell: Any) -> str:
     if isinstance(cell, list | dict):
         raise ValueError(f"Make it a text, not a {type(cell).__name__}.")
     return "" if cell is None else str(cell).strip()
+
+
+def as_name(cell: Any) -> str:
+    """A text that rows are grouped by, so an accent is the same however it was typed."""
+    return unicodedata.normalize("NFC", as_text(cell))
 
 
 def as_number(cell: Any) -> float | None:

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from ..errors import ParascopeError
 from ..files.cache import digest
-from ..files.cells import one_of
+from ..files.cells import as_name, one_of
 from ..files.tables import read_table
 
 _ANSWERS = {"yes": True, "true": True, "1": True, "no": False, "false": False, "0": False}
@@ -57,7 +57,7 @@ class Task:
         """From rows with `text` and `label`, and perhaps `split`, `argument` and `question`."""
         splits: dict[str, list[Item]] = {"train": [], "test": []}
         for row in rows:
-            label = " ".join(row["label"].casefold().split())
+            label = " ".join(as_name(row["label"]).casefold().split())
             split = row.get("split") or ("test" if is_test_text(row["text"]) else "train")
             splits[split].append(Item(row["text"], label, row.get("argument", ""), row.get("question", "")))
         task = cls(name, **splits)  # type: ignore[arg-type]
