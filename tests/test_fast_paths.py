@@ -5,6 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import assert_close, random_tokens, vectors
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import parascope_tl as pt
 from parascope_tl.lens import sampling
@@ -210,3 +211,12 @@ def test_a_step_of_attention_equals_its_formula(kv_heads, group, mask_kind, dtyp
     weights = (0.3 * query.float() @ key.mT + (mask if mask_kind else 0)).softmax(dim=-1)
     tolerance = 1e-5 if dtype == torch.float32 else 0.03
     torch.testing.assert_close(found.float(), (weights @ value).transpose(1, 2), atol=tolerance, rtol=0)
+
+
+def test_the_quick_attention_lasts_only_for_its_block():
+    before = ALL_ATTENTION_FUNCTIONS["sdpa"]
+    with fast_kernels(torch.nn.Linear(2, 2), False):
+        with fast_kernels(torch.nn.Linear(2, 2), False):
+            pass
+        assert ALL_ATTENTION_FUNCTIONS["sdpa"] is _attend
+    assert ALL_ATTENTION_FUNCTIONS["sdpa"] is before is not _attend

@@ -1,23 +1,24 @@
 """transformers' fused attention, with a quicker decode step on a CPU."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
-
-_NAME = "parascope_sdpa"
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 
-def quickest_attention(model: Any) -> str:
-    """The `attn_implementation` for a model like this one."""
-    # Fused attention cannot cap its scores.
-    if not model._supports_sdpa or getattr(model.config, "attn_logit_softcapping", None):
-        return "eager"
-    return _NAME if model._supports_attention_backend and model.device.type == "cpu" else "sdpa"
+@contextmanager
+def quick_attention_steps() -> Iterator[None]:
+    """It stands in under the name "sdpa", because some models build their masks by that name."""
+    with ExitStack() as stack:
+        if ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa_attention_forward:
+            ALL_ATTENTION_FUNCTIONS["sdpa"] = _attend
+            stack.callback(ALL_ATTENTION_FUNCTIONS.pop, "sdpa")
+        yield
 
 
 def _attend(
@@ -42,7 +43,3 @@ def _attend(
         packed = packed.repeat(1, 1, 2, 1)
     mixed = nn.functional.scaled_dot_product_attention(packed, key, value, attention_mask, scale=options.get("scaling"))
     return mixed[:, :, :group].reshape(batch, 1, heads, -1), None
-
-
-AttentionInterface.register(_NAME, _attend)
-AttentionMaskInterface.register(_NAME, sdpa_mask)

@@ -1,7 +1,7 @@
 """Quicker library kernels for a model's modules, swapped in for the length of a block without gradients."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,6 +11,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from .attention import quick_attention_steps
 from .linears import cpu_linears
 
 _IS_PLAIN_RMS_NORM: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
@@ -18,12 +19,13 @@ _IS_PLAIN_RMS_NORM: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
 
 @contextmanager
 def fast_kernels(model: nn.Module, may_copy: bool) -> Iterator[None]:
-    """Fuse the norms and, on a CPU, speed up the linear layers.
+    """Fuse the norms and, on a CPU, speed up the linear layers and attention.
 
     `may_copy` allows copies of the weights. They last only for this block, so they can never be out of date.
     """
-    linears = cpu_linears(model, may_copy) if next(model.parameters()).is_cpu else {}
-    with ExitStack() as stack:
+    is_cpu = next(model.parameters()).is_cpu
+    linears = cpu_linears(model, may_copy) if is_cpu else {}
+    with quick_attention_steps() if is_cpu else nullcontext(), ExitStack() as stack:
         for module, forward in [*linears.items(), *_fused_norms(model).items()]:
             module.forward = forward  # type: ignore[method-assign]
             stack.callback(vars(module).pop, "forward")

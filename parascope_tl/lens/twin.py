@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from .attention import quickest_attention
 from .hook_points import STREAM
 from .kv_cache import KVCache
 from .model_classes import Logits, Mask, Tokens, call_transformers
@@ -39,8 +38,10 @@ class Twin:
         bridged = bridge.original_model
         config = copy.deepcopy(bridged.config)
         config.output_attentions = config.output_hidden_states = False
+        # Fused attention cannot cap its scores.
+        fused = bridged._supports_sdpa and not getattr(config, "attn_logit_softcapping", None)
         with torch.device("meta"):
-            self.model = type(bridged)._from_config(config, attn_implementation=quickest_attention(bridged))
+            self.model = type(bridged)._from_config(config, attn_implementation="sdpa" if fused else "eager")
         self.model.eval()
         self.shares_every_weight = self._share(_tensors(bridged))
         self._relays = self._find_relays(bridge)
