@@ -56,7 +56,7 @@ def _require_not_negative(options: Command) -> None:
 def _carry_out(options: Command) -> None:
     with _loading_libraries():
         from . import processes
-        from .lens.hardware import reuse_freed_memory
+        from .hardware import reuse_freed_memory
 
         command = importlib.import_module(f"parascope_tl.commands.{options.module}")
 

@@ -7,9 +7,9 @@ from transformers import AutoTokenizer
 
 import parascope_tl as pt
 from parascope_tl.defaults import SMALL_MODEL
-from parascope_tl.lens.boundaries import PARAGRAPH, SENTENCE
-from parascope_tl.lens.documents import find_paragraphs
-from parascope_tl.lens.text import Codec
+from parascope_tl.text.boundaries import PARAGRAPH, SENTENCE
+from parascope_tl.text.codec import Codec
+from parascope_tl.text.documents import find_paragraphs
 
 
 @pytest.fixture(scope="module", params=["split", "merged", "whole", SMALL_MODEL, "openai-community/gpt2"])

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import parascope_tl as pt
-from parascope_tl.lens import scope as scope_module
+from parascope_tl import scope as scope_module
 
 SITE = "blocks.1.hook_resid_post"
 ROWS = [[5, 6, 7], [8, 9]]

@@ -24,8 +24,8 @@ from parascope_tl.analysis.topic_pairs import TopicPair
 from parascope_tl.cli import main
 from parascope_tl.data.chat import ChatModel
 from parascope_tl.decoders.autoencoder import Autoencoder
-from parascope_tl.lens.sampling import Loop
-from parascope_tl.maps.probe import Origin
+from parascope_tl.engine.sampling import Loop
+from parascope_tl.probes.probe import Origin
 from parascope_tl.scoring.judge import Judge
 from parascope_tl.scoring.rubrics import OUTLINE_RUBRIC
 

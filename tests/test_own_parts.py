@@ -17,11 +17,11 @@ from parascope_tl.analysis.topic_pairs import TopicPair, write_in_turn, write_pa
 from parascope_tl.analysis.transplant import plan_transplant
 from parascope_tl.cli import main
 from parascope_tl.decoders.lora_autoencoder import LoraAutoencoder
-from parascope_tl.maps.probe import Origin
 from parascope_tl.oracle import trainer
 from parascope_tl.oracle.questions import training_questions
 from parascope_tl.oracle.sources import load_tasks
 from parascope_tl.oracle.training import train_oracle
+from parascope_tl.probes.probe import Origin
 from parascope_tl.scoring.planning import cosine_and_specificity
 
 PAIR = TopicPair("tea", "jazz", paragraph_a="Hot.", paragraph_b="Cool.")

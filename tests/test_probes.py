@@ -10,12 +10,12 @@ from reference import assert_close, vectors
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import parascope_tl as pt
-from parascope_tl.maps import examples, ridge
-from parascope_tl.maps.adam import Recipe, _shuffled_batches
-from parascope_tl.maps.fitting import measure_probe
-from parascope_tl.maps.normaliser import Normaliser
-from parascope_tl.maps.probe import features_of
-from parascope_tl.maps.ridge import fit_ridge
+from parascope_tl.probes import examples, ridge
+from parascope_tl.probes.adam import Recipe, _shuffled_batches
+from parascope_tl.probes.fitting import measure_probe
+from parascope_tl.probes.normaliser import Normaliser
+from parascope_tl.probes.probe import features_of
+from parascope_tl.probes.ridge import fit_ridge
 
 
 @given(st.lists(st.integers(1, 20), min_size=2, max_size=6), st.sampled_from([0.0, 1e4]))

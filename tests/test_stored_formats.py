@@ -15,9 +15,9 @@ from parascope_tl.cli import main
 from parascope_tl.decoders.lora_autoencoder import Design, LoraAutoencoder, train_autoencoder
 from parascope_tl.decoders.oracle import OracleParaScope
 from parascope_tl.files.cache import Cache
-from parascope_tl.maps.examples import ShardEmbeddings
 from parascope_tl.oracle.adapter import Adapter
 from parascope_tl.oracle.trainer import Example, Training, train
+from parascope_tl.probes.examples import ShardEmbeddings
 
 FIXTURES = Path(__file__).parent / "fixtures"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())

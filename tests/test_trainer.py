@@ -4,7 +4,7 @@ import torch
 from reference import Reference, assert_close, random_tokens, vectors
 
 import parascope_tl as pt
-from parascope_tl.lens.kernels import fast_kernels
+from parascope_tl.engine.kernels import fast_kernels
 from parascope_tl.oracle.adapter import Adapter
 from parascope_tl.oracle.trainer import Example, Training, answer_loss, train
 

@@ -5,7 +5,7 @@ from functools import partial
 from harness import OURS, Bench, Job, main
 
 from parascope_tl.data.writing_prompts import builtin_prompts
-from parascope_tl.lens.hook_points import probe_sites
+from parascope_tl.hooks.hook_points import probe_sites
 
 
 def measure(bench: Bench) -> None:

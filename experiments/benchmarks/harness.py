@@ -24,7 +24,7 @@ import parascope_tl as pt
 from parascope_tl.data.writing_prompts import builtin_prompts
 from parascope_tl.defaults import SMALL_MODEL
 from parascope_tl.files.tables import write_csv
-from parascope_tl.lens.hardware import pick_device, pick_dtype, reuse_freed_memory
+from parascope_tl.hardware import pick_device, pick_dtype, reuse_freed_memory
 
 OURS = "parascope-tl"
 Job = Callable[[], Any]

@@ -14,7 +14,7 @@ import torch
 from harness import OURS, Bench, Job, main
 from torch import Tensor
 
-from parascope_tl.lens.positions import left_pad
+from parascope_tl.hooks.positions import left_pad
 from parascope_tl.oracle.asking import Oracle
 from parascope_tl.oracle.candidates import YES_NO, end_of_turn
 from parascope_tl.oracle.evaluation import oracle_answers

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import StoppingCriteria
 
 import parascope_tl as pt
-from parascope_tl.lens.positions import left_pad
+from parascope_tl.hooks.positions import left_pad
 
 TEMPERATURE = 0.3
 

@@ -11,8 +11,8 @@ from ..decoders.baselines import Blind, Regenerated, cheat_guesses
 from ..decoders.controls import PreviousParagraph
 from ..defaults import CHEAT_CURVE
 from ..errors import ParascopeError, require_positive
-from ..lens.activations import Activations
-from ..lens.scope import Scope
+from ..hooks.activations import Activations
+from ..scope import Scope
 from ..scoring.cosine import Embedder
 from ..scoring.planning import MIN_TOKENS
 from ..viz import plots

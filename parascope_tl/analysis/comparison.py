@@ -8,7 +8,7 @@ from tqdm.auto import tqdm
 
 from ..decoders.base import Decoder
 from ..errors import ParascopeError
-from ..lens.activations import Activations
+from ..hooks.activations import Activations
 
 
 class Written(Decoder):

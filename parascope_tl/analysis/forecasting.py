@@ -8,13 +8,13 @@ import pandas as pd
 
 from .. import processes
 from ..decoders.base import Decoder
+from ..engine.recording import BoundaryRecorder
+from ..engine.samples import Sample, Sampling
 from ..errors import ParascopeError
-from ..lens.activations import Activations, Row
-from ..lens.documents import Document, Paragraph
-from ..lens.recording import BoundaryRecorder
-from ..lens.samples import Sample, Sampling
-from ..lens.scope import Scope
+from ..hooks.activations import Activations, Row
+from ..scope import Scope
 from ..scoring.cosine import Embedder
+from ..text.documents import Document, Paragraph
 from ..viz.terminal import without_escapes
 
 

@@ -19,9 +19,9 @@ from ..decoders.controls import ContextOnly, PreviousParagraph
 from ..decoders.tae import TAE
 from ..errors import ParascopeError, require_positive
 from ..files.cache import Cache
-from ..lens.hook_points import probe_sites
-from ..lens.scope import Scope
-from ..maps.fitting import fit_probe
+from ..hooks.hook_points import probe_sites
+from ..probes.fitting import fit_probe
+from ..scope import Scope
 from ..scoring.cosine import Embedder
 from ..scoring.table import score_table
 from ..viz import plots

@@ -9,7 +9,6 @@ import pandas as pd
 
 from ..errors import ParascopeError, require_positive
 from ..files.cache import Cache
-from ..lens.scope import Scope
 from ..oracle.asking import Oracle
 from ..oracle.baselines import best_single_layer, probe_answers, probe_rows, reading_answers
 from ..oracle.config import Order, standard_layers
@@ -21,6 +20,7 @@ from ..oracle.tasks import Task
 from ..oracle.trainer import Training, final_loss
 from ..oracle.training import Lora, fits_in_memory, train_oracle, usual_rate
 from ..oracle.vectors import TargetVectors
+from ..scope import Scope
 from ..scoring.statistics import summarise
 from ..viz.views import View, token_view
 

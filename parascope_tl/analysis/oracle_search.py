@@ -14,8 +14,8 @@ from ..decoders.oracle import OracleDesign
 from ..decoders.oracle_training import TRAINING, train_paragraph_oracle
 from ..decoders.tae import TAE
 from ..files.cache import Cache
-from ..lens.scope import Scope
-from ..maps.probe import Probe
+from ..probes.probe import Probe
+from ..scope import Scope
 from ..scoring.cosine import Embedder
 from ..scoring.table import score_table
 from .comparison import decode_all

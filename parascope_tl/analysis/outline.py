@@ -18,10 +18,10 @@ from ..decoders.base import Decoder
 from ..decoders.controls import PreviousParagraph, rows_of_other_documents
 from ..decoders.tae import TAE
 from ..errors import ParascopeError, require_positive
-from ..lens.activations import Activations
-from ..maps.encoders import Encoder
-from ..maps.fitting import Fitting, default_sites, fit_on_chunks, origin_in
-from ..maps.probe import Probe, features_of
+from ..hooks.activations import Activations
+from ..probes.encoders import Encoder
+from ..probes.fitting import Fitting, default_sites, fit_on_chunks, origin_in
+from ..probes.probe import Probe, features_of
 from ..scoring.cosine import Embedder
 from ..scoring.judge import Judge
 from ..scoring.statistics import summarise

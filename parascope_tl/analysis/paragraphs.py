@@ -15,9 +15,9 @@ from ..decoders.oracle import OracleParaScope
 from ..decoders.tae import TAE, Reranked
 from ..errors import ParascopeError
 from ..files.cache import Cache
-from ..lens.activations import Activations
-from ..lens.scope import Scope
-from ..maps.probe import Probe
+from ..hooks.activations import Activations
+from ..probes.probe import Probe
+from ..scope import Scope
 
 
 class Remembered(Decoder):

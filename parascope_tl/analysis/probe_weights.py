@@ -5,8 +5,8 @@ import numpy as np
 import pandas as pd
 
 from ..errors import ParascopeError
-from ..lens.hook_points import STREAM, layer_of
-from ..maps.probe import Probe
+from ..hooks.hook_points import STREAM, layer_of
+from ..probes.probe import Probe
 from ..scoring.statistics import mean_interval
 from ..viz import plots
 

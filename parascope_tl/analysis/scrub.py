@@ -10,14 +10,14 @@ import torch
 
 from ..decoders.base import Decoder
 from ..decoders.continuation import Continuation
+from ..engine.samples import Sampling
 from ..errors import ParascopeError
-from ..lens.activations import Activations
-from ..lens.documents import Document
-from ..lens.hook_points import require_layer
-from ..lens.samples import Sampling
-from ..lens.scope import Scope
+from ..hooks.activations import Activations
+from ..hooks.hook_points import require_layer
+from ..scope import Scope
 from ..scoring.cosine import Embedder
 from ..scoring.statistics import mean_interval, summarise
+from ..text.documents import Document
 from ..viz import plots
 from ..viz.views import View, sample_view
 from .topic_pairs import TopicPair, as_pairs, write_pairs

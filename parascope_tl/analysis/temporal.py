@@ -9,13 +9,13 @@ import pandas as pd
 
 from ..decoders.base import BLANK, Decoder
 from ..decoders.continuation import Continuation
+from ..engine.samples import Sampling
 from ..errors import ParascopeError, require_positive
-from ..lens.activations import Activations, Row
-from ..lens.documents import Document
-from ..lens.samples import Sampling
-from ..lens.scope import Scope
+from ..hooks.activations import Activations, Row
+from ..scope import Scope
 from ..scoring.cosine import Embedder
 from ..scoring.statistics import summarise
+from ..text.documents import Document
 from ..viz import plots
 from ..viz.views import View
 from .topic_pairs import TopicPair, as_pairs, builtin_pairs, write_in_turn

@@ -7,9 +7,9 @@ from pathlib import Path
 from ..data.prompts import set_apart
 from ..errors import ParascopeError
 from ..files.tables import read_table
-from ..lens.boundaries import SENTENCE
-from ..lens.documents import Document
-from ..lens.scope import Scope
+from ..scope import Scope
+from ..text.boundaries import SENTENCE
+from ..text.documents import Document
 
 _OPENING = (
     "Cleaning your house is easiest one room at a time. Put away the clutter, dust the shelves, and wipe "

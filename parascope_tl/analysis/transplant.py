@@ -9,12 +9,12 @@ import pandas as pd
 import torch
 
 from ..decoders.base import Decoder, write_paragraphs
+from ..engine.samples import Sampling
 from ..errors import ParascopeError
-from ..lens.activations import Activations
-from ..lens.hook_points import require_layer
-from ..lens.interventions import Patch
-from ..lens.samples import Sampling
-from ..lens.scope import Scope
+from ..hooks.activations import Activations
+from ..hooks.hook_points import require_layer
+from ..hooks.interventions import Patch
+from ..scope import Scope
 from ..scoring.cosine import Embedder
 from ..scoring.statistics import summarise
 from ..viz import plots

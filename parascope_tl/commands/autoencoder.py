@@ -6,8 +6,8 @@ from pathlib import Path
 from ..data.corpus import Corpus
 from ..decoders.lora_autoencoder import TRAINING, Design, LoraAutoencoder, train_autoencoder
 from ..decoders.sonar import Sonar
-from ..maps.encoders import Encoder
 from ..oracle.trainer import final_loss
+from ..probes.encoders import Encoder
 from ..scoring.cosine import Embedder
 from .common import load_scope
 from .options import AutoencoderSettings, TrainAutoencoder

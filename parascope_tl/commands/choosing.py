@@ -10,7 +10,7 @@ from ..decoders.base import Decoder
 from ..decoders.continuation import Continuation
 from ..decoders.trained import Trained
 from ..errors import ParascopeError, require_positive
-from ..lens.scope import Scope
+from ..scope import Scope
 from ..scoring.cosine import Embedder, require_independent
 from . import paragraph_decoding
 from .common import load_scope

@@ -11,8 +11,8 @@ from ..data.corpus_writer import Source, write_corpus
 from ..data.prompts import read_prompts, read_texts, set_apart
 from ..errors import ParascopeError
 from ..files.cache import digest
-from ..lens.hook_points import probe_sites
-from ..lens.scope import Scope
+from ..hooks.hook_points import probe_sites
+from ..scope import Scope
 from .common import load_scope
 from .options import CorpusSettings, MakeCorpus
 from .prompts import check_prompt_settings, make_prompts, write_prompts

@@ -11,8 +11,8 @@ from ..decoders.oracle import OracleParaScope
 from ..errors import ParascopeError, require_positive
 from ..files.atomic import write_json_lines
 from ..files.cache import Cache
-from ..lens.scope import Scope
-from ..maps.probe import Probe
+from ..probes.probe import Probe
+from ..scope import Scope
 from .common import cache_beside, load_scope, open_autoencoder, records, require_json_lines
 from .options import Decode, DecodeSettings
 from .stages import Stages

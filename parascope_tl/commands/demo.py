@@ -10,9 +10,9 @@ from ..analysis.scrub import layer_scrub
 from ..decoders.baselines import Blind
 from ..decoders.continuation import Continuation, FirstTokenOnly
 from ..errors import require_positive
-from ..lens.documents import Document
 from ..scoring.cosine import Embedder
 from ..scoring.statistics import summarise
+from ..text.documents import Document
 from ..viz import plots
 from ..viz.report import Report
 from .common import load_scope

@@ -7,9 +7,9 @@ from ..data.corpus import Corpus
 from ..decoders.autoencoder import Autoencoder
 from ..decoders.oracle import OracleDesign, OracleParaScope
 from ..decoders.oracle_training import TRAINING, train_paragraph_oracle
-from ..lens.scope import Scope
-from ..maps.probe import Probe
 from ..oracle.trainer import final_loss
+from ..probes.probe import Probe
+from ..scope import Scope
 from .common import load_scope, open_autoencoder
 from .options import ParagraphOracleSettings, TrainParagraphOracle
 

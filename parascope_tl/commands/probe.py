@@ -4,9 +4,9 @@ from pathlib import Path
 
 from ..data.corpus import Corpus
 from ..files.atomic import require_not_folder
-from ..maps.encoders import Encoder
-from ..maps.fitting import fit_probe, measure_probe
-from ..maps.probe import Probe
+from ..probes.encoders import Encoder
+from ..probes.fitting import fit_probe, measure_probe
+from ..probes.probe import Probe
 from .autoencoder import load_encoder
 from .options import FitProbe, ProbeSettings
 

@@ -17,7 +17,7 @@ from ..files.cache import digest
 from ..files.folders import exclusive, require_same_settings
 from ..files.formats import Format
 from ..files.tables import tables_in, write_csv
-from ..lens.scope import Scope
+from ..scope import Scope
 from ..viz.report import Report
 from .common import records
 from .options import Experiment, OracleEval

@@ -11,11 +11,11 @@ from ..decoders import trained
 from ..decoders.autoencoder import Autoencoder
 from ..decoders.oracle import OracleParaScope
 from ..files.folders import require_same_settings
-from ..lens.scope import Scope
-from ..maps.encoders import Encoder
-from ..maps.fitting import default_sites
-from ..maps.probe import Probe
 from ..oracle.config import layers_at, sites_of
+from ..probes.encoders import Encoder
+from ..probes.fitting import default_sites
+from ..probes.probe import Probe
+from ..scope import Scope
 from .autoencoder import make_autoencoder
 from .corpus import make_corpus
 from .options import ParagraphDecoding, TrainAll

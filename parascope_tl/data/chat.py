@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 from .. import processes
 from ..errors import ParascopeError, require_positive
 from ..files.cache import Cache
-from ..lens.scope import Scope
+from ..scope import Scope
 
 Parsed = TypeVar("Parsed")
 Replies = Iterator[tuple[str, str | None]]

@@ -12,10 +12,10 @@ from ..defaults import TEST_SHARE, VALIDATION_SHARE
 from ..errors import ParascopeError
 from ..files.cache import digest
 from ..files.formats import Format
-from ..lens.activations import Activations
-from ..lens.boundaries import BoundaryRule
-from ..lens.documents import Document
-from ..lens.provenance import ModelIdentity, require_sites
+from ..hooks.activations import Activations
+from ..hooks.identity import ModelIdentity, require_sites
+from ..text.boundaries import BoundaryRule
+from ..text.documents import Document
 from .writing_prompts import builtin_prompts
 
 FORMAT = Format("corpus", 1)

@@ -15,12 +15,12 @@ from ..defaults import DOCUMENT_TOKENS, TEST_SHARE, VALIDATION_SHARE
 from ..errors import ParascopeError, require_positive
 from ..files.atomic import write_json_lines
 from ..files.folders import exclusive, require_same_settings
-from ..lens.activations import Activations
-from ..lens.documents import Document
-from ..lens.hook_points import Layers, Sites, probe_sites
-from ..lens.inputs import token_lists
-from ..lens.provenance import ModelIdentity
-from ..lens.scope import Scope
+from ..hooks.activations import Activations
+from ..hooks.hook_points import Layers, Sites, probe_sites
+from ..hooks.identity import ModelIdentity
+from ..hooks.inputs import token_lists
+from ..scope import Scope
+from ..text.documents import Document
 from .corpus import FORMAT, Corpus, shard_path
 
 Source = str | tuple[str, str]

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..lens.activations import Activations
-from ..lens.scope import Scope
+from ..hooks.activations import Activations
+from ..scope import Scope
 
 
 def with_sites(scope: Scope, acts: Activations, sites: Sequence[str]) -> Activations:

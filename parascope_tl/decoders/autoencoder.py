@@ -7,7 +7,7 @@ from typing import Any
 from jaxtyping import Float
 from torch import Tensor
 
-from ..maps.encoders import Encoder
+from ..probes.encoders import Encoder
 
 
 class Autoencoder(ABC):

@@ -4,12 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from ..engine.samples import Generation
 from ..errors import ParascopeError
-from ..lens.activations import Activations
-from ..lens.hooks import Hook
-from ..lens.provenance import require_sites
-from ..lens.samples import Generation
-from ..lens.scope import Scope
+from ..hooks.activations import Activations
+from ..hooks.attaching import Hook
+from ..hooks.identity import require_sites
+from ..scope import Scope
 
 BLANK = "\n\n"
 # Under one seed, a decoder would otherwise repeat the draws that wrote the document, and copy its first token.

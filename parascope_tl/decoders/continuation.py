@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from ..errors import ParascopeError, require_positive
-from ..lens.activations import Activations
-from ..lens.hook_points import SUBLAYER_OUTPUTS, Layers
-from ..lens.hooks import Hook
-from ..lens.interventions import Patch
-from ..lens.scope import Scope
+from ..hooks.activations import Activations
+from ..hooks.attaching import Hook
+from ..hooks.hook_points import SUBLAYER_OUTPUTS, Layers
+from ..hooks.interventions import Patch
+from ..scope import Scope
 from .base import BLANK, Decoder, blank_prompt, write_paragraphs
 
 Mode = Literal["states", "sublayers"]

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from ..errors import ParascopeError
-from ..lens.activations import Activations
-from ..maps.examples import context_features
-from ..maps.probe import Probe
+from ..hooks.activations import Activations
+from ..probes.examples import context_features
+from ..probes.probe import Probe
 from .autoencoder import Autoencoder
 from .base import Decoder
 

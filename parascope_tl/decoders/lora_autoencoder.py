@@ -9,16 +9,16 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..data.corpus import Corpus
+from ..engine.samples import Sampling
 from ..errors import require_positive
 from ..files.formats import Format
-from ..lens.interventions import Inject
-from ..lens.provenance import ModelIdentity
-from ..lens.samples import Sampling
-from ..lens.scope import Scope
-from ..maps.encoders import mark_of, require_unchanged
+from ..hooks.identity import ModelIdentity
+from ..hooks.interventions import Inject
 from ..oracle.adapter import Adapter
 from ..oracle.jobs import training_job
 from ..oracle.trainer import Example, Training, train
+from ..probes.encoders import mark_of, require_unchanged
+from ..scope import Scope
 from ..scoring.cosine import Embedder
 from .autoencoder import Autoencoder
 from .base import slot_prompt, write_paragraphs

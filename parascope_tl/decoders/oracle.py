@@ -11,18 +11,18 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from .. import defaults
+from ..engine.samples import Sampling
 from ..errors import ParascopeError, require_positive
 from ..files.formats import Format
-from ..lens.activations import Activations
-from ..lens.hooks import Hook
-from ..lens.interventions import Inject
-from ..lens.provenance import ModelIdentity
-from ..lens.samples import Sampling
-from ..lens.scope import Scope
-from ..maps.normaliser import Normaliser
-from ..maps.probe import Probe, features_of
+from ..hooks.activations import Activations
+from ..hooks.attaching import Hook
+from ..hooks.identity import ModelIdentity
+from ..hooks.interventions import Inject
 from ..oracle.adapter import Adapter
 from ..oracle.config import layers_at, sites_of
+from ..probes.normaliser import Normaliser
+from ..probes.probe import Probe, features_of
+from ..scope import Scope
 from .base import Decoder, slot_prompt, write_paragraphs
 from .lora_autoencoder import Design as AutoencoderDesign
 from .projection import Projection

@@ -10,11 +10,11 @@ from torch import Tensor
 from ..data.corpus import Corpus
 from ..errors import ParascopeError, require_positive
 from ..files.cache import digest
-from ..lens.scope import Scope
-from ..maps.probe import Probe, features_of
 from ..oracle.adapter import Adapter
 from ..oracle.jobs import training_job
 from ..oracle.trainer import Example, Training, train
+from ..probes.probe import Probe, features_of
+from ..scope import Scope
 from .autoencoder import Autoencoder
 from .lora_autoencoder import Design, LoraAutoencoder
 from .oracle import FILE, FORMAT, OracleDesign, OracleParaScope, Slots

@@ -7,9 +7,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from ..engine.samples import Sampling
 from ..errors import ParascopeError, loading
-from ..lens.hardware import pick_device
-from ..lens.samples import Sampling
+from ..hardware import pick_device
 from ..scoring.cosine import Embeddings
 from .autoencoder import Autoencoder
 

@@ -6,9 +6,9 @@ import einops
 import torch
 
 from ..errors import require_positive
-from ..lens.activations import Activations
-from ..maps.encoders import Encoder
-from ..maps.probe import Probe
+from ..hooks.activations import Activations
+from ..probes.encoders import Encoder
+from ..probes.probe import Probe
 from .autoencoder import Autoencoder
 from .base import Decoder, per_row
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from ..data.corpus import Corpus
 from ..errors import ParascopeError
-from ..lens.scope import Scope
-from ..maps.probe import Probe
 from ..oracle.asking import Oracle
+from ..probes.probe import Probe
+from ..scope import Scope
 from .autoencoder import Autoencoder
 from .lora_autoencoder import LoraAutoencoder
 from .oracle import OracleParaScope

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from ..data.corpus import Corpus
 from ..data.recapture import with_sites
-from ..lens.activations import Activations
-from ..lens.scope import Scope
-from ..maps.encoders import Encoder
-from ..maps.examples import ShardEmbeddings
+from ..hooks.activations import Activations
+from ..probes.encoders import Encoder
+from ..probes.examples import ShardEmbeddings
+from ..scope import Scope
 
 
 def training_rows(corpus: Corpus, sites: Sequence[str], most: int, scope: Scope) -> Iterator[tuple[int, Activations]]:

@@ -20,12 +20,12 @@ from safetensors.torch import load_file, save
 from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 
+from ..engine.model_classes import Bridge, ModelClass
+from ..engine.twin import Twin
 from ..errors import ParascopeError, loading
 from ..files.atomic import write_bytes, write_json
-from ..lens.model_classes import Bridge, ModelClass
-from ..lens.provenance import ModelIdentity
-from ..lens.scope import Scope
-from ..lens.twin import Twin
+from ..hooks.identity import ModelIdentity
+from ..scope import Scope
 
 ADAPTER_FILES = _WEIGHTS, _CONFIG = "adapter_model.safetensors", "adapter_config.json"
 

@@ -13,9 +13,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import ParascopeError, loading
-from ..lens.activations import Activations
-from ..lens.provenance import require_sites
-from ..lens.scope import Scope
+from ..hooks.activations import Activations
+from ..hooks.identity import require_sites
+from ..scope import Scope
 from .adapter import ADAPTER_FILES, Adapter
 from .candidates import YES_NO, candidate_probabilities
 from .config import CONFIG_FILE, RECORD_FILE, OracleConfig, sites_of

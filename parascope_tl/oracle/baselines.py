@@ -12,7 +12,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from ..data.chat import quoted
-from ..lens.scope import Scope
+from ..scope import Scope
 from .candidates import YES_NO, candidate_probabilities
 from .exam import Exam, at_the_end
 from .questions import Question

@@ -8,12 +8,12 @@ from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from ..engine.likelihood import answer_log_probs
 from ..errors import ParascopeError
-from ..lens.hardware import bar_options
-from ..lens.hooks import Hook
-from ..lens.inputs import token_lists
-from ..lens.likelihood import answer_log_probs
-from ..lens.scope import Scope
+from ..hardware import bar_options
+from ..hooks.attaching import Hook
+from ..hooks.inputs import token_lists
+from ..scope import Scope
 
 YES_NO = ("Yes", "No")
 _CHUNK = 4096

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 from ..errors import ParascopeError
 from ..files.atomic import write_json
 from ..files.formats import Format
-from ..lens.provenance import ModelIdentity
+from ..hooks.identity import ModelIdentity
 
 FORMAT = Format("oracle", 1)
 CONFIG_FILE, RECORD_FILE = "ao_config.json", "oracle.json"

@@ -11,7 +11,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from ..errors import ParascopeError, require_positive
-from ..lens.text import Codec
+from ..text.codec import Codec
 from .questions import PARAPHRASES, Question, as_user_turn, other_label, window_before
 from .tasks import Item, Task, text_key
 

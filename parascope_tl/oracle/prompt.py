@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..errors import ParascopeError
-from ..lens.interventions import Inject
-from ..lens.text import Codec
+from ..hooks.interventions import Inject
+from ..text.codec import Codec
 from .config import Combination, OracleConfig
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from ..errors import ParascopeError, require_positive
-from ..lens.text import Codec
+from ..text.codec import Codec
 from .candidates import YES_NO
 from .tasks import Item, Task, asks_label, keys_of_test_texts, text_key, wording
 

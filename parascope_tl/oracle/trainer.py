@@ -17,13 +17,13 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from .. import processes
+from ..engine.likelihood import answer_log_probs
 from ..errors import ParascopeError, require_positive
 from ..files.cache import digest
 from ..files.folders import require_same_settings
 from ..files.formats import Format
-from ..lens.hardware import is_out_of_memory
-from ..lens.hooks import Hook
-from ..lens.likelihood import answer_log_probs
+from ..hardware import is_out_of_memory
+from ..hooks.attaching import Hook
 from .adapter import Adapter
 
 FORMAT = Format("checkpoint", 1)

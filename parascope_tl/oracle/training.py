@@ -10,8 +10,8 @@ from typing import Any
 from .. import processes
 from ..errors import ParascopeError, require_positive
 from ..files.cache import digest
-from ..lens.interventions import Inject
-from ..lens.scope import Scope
+from ..hooks.interventions import Inject
+from ..scope import Scope
 from .adapter import Adapter
 from .asking import Oracle
 from .candidates import end_of_turn

@@ -7,9 +7,9 @@ import einops
 from jaxtyping import Float
 from torch import Tensor
 
-from ..lens.capture import capture
-from ..lens.inputs import token_lists
-from ..lens.scope import Scope
+from ..engine.capture import capture
+from ..hooks.inputs import token_lists
+from ..scope import Scope
 from .config import Combination, sites_of
 from .questions import Question
 

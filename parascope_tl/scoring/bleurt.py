@@ -12,7 +12,7 @@ from transformers.utils import cached_file
 
 from ..defaults import BLEURT
 from ..errors import ParascopeError, loading
-from ..lens.hardware import bar_options, length_groups, pick_device
+from ..hardware import bar_options, length_groups, pick_device
 
 _LONGEST = 512
 _RENAMES = {

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 
 from ..errors import ParascopeError
+from ..hooks.attaching import Hook, PositionedHook, attached, to_lens_hooks
+from ..hooks.hook_points import SUBLAYER_OUTPUTS, HookPoints
+from ..hooks.interventions import Intervention
+from ..hooks.positions import Frame
 from . import wiring
 from .fixed_steps import FixedSteps
-from .hook_points import SUBLAYER_OUTPUTS, HookPoints
-from .hooks import Hook, PositionedHook, attached, to_lens_hooks
-from .interventions import Intervention
 from .kernels import attention_for_changing_shapes, fast_kernels
 from .model_classes import ModelClass
-from .positions import Frame
 from .session import Session
 from .twin import Twin, through
 

@@ -11,27 +11,27 @@ from torch import nn
 from transformer_lens.model_bridge import TransformerBridge
 from transformers import AutoTokenizer
 
-from .. import processes
-from ..defaults import DOCUMENT_TOKENS, MODEL
-from ..errors import ParascopeError, loading, require_positive
-from . import inputs as checked
-from . import model_classes
-from .activations import Activations, Row
-from .batch import Observer
-from .boundaries import BoundaryRule, as_rule
-from .capture import capture, require_finite
-from .documents import Document, find_paragraphs
+from . import processes
+from .defaults import DOCUMENT_TOKENS, MODEL
+from .engine import model_classes
+from .engine.batch import Observer
+from .engine.capture import capture, require_finite
+from .engine.recording import BoundaryRecorder
+from .engine.runner import Runner
+from .engine.samples import Generation, Sampling
+from .engine.sampling import Loop
+from .errors import ParascopeError, loading, require_positive
 from .hardware import pick_device, pick_dtype
-from .hook_points import Layers, Sites
-from .hooks import Hook
-from .inputs import Inputs
-from .positions import At, has_key_axis
-from .provenance import ModelIdentity
-from .recording import BoundaryRecorder
-from .runner import Runner
-from .samples import Generation, Sampling
-from .sampling import Loop
-from .text import Codec
+from .hooks import inputs as checked
+from .hooks.activations import Activations, Row
+from .hooks.attaching import Hook
+from .hooks.hook_points import Layers, Sites
+from .hooks.identity import ModelIdentity
+from .hooks.inputs import Inputs
+from .hooks.positions import At, has_key_axis
+from .text.boundaries import BoundaryRule, as_rule
+from .text.codec import Codec
+from .text.documents import Document, find_paragraphs
 
 
 class Scope:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ..errors import ParascopeError
+from ..text.codec import Codec
+from ..text.documents import Document
 from .activations import Row
-from .documents import Document
 from .positions import At, resolve
-from .text import Codec
 
 Input = str | Sequence[int] | Tensor | Document
 Inputs = Input | Sequence[Input]

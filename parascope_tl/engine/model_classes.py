@@ -16,8 +16,8 @@ from transformer_lens.model_bridge import TransformerBridge
 from transformers import AutoTokenizer, GenerationConfig
 
 from ..errors import ParascopeError, loading
+from ..hooks.identity import ModelIdentity
 from .kv_cache import KVCache, holds_only_keys_and_values
-from .provenance import ModelIdentity
 
 Tokens = Int[Tensor, "batch token"]
 Mask = Bool[Tensor, "batch key"]

@@ -9,14 +9,14 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from ..errors import ParascopeError
+from ..hardware import is_out_of_memory
+from ..hooks.attaching import EditHook, PositionedHook
+from ..hooks.positions import NOWHERE, Frame
 from . import layout as layouts
-from .hardware import is_out_of_memory
-from .hooks import EditHook, PositionedHook
 from .kv_cache import KVCache
 from .layout import Layout, Places, Sharing
 from .masks import tree_logits
 from .model_classes import Logits, Mask, Tokens
-from .positions import NOWHERE, Frame
 
 if TYPE_CHECKING:
     from .runner import Runner

@@ -6,10 +6,10 @@ from typing import Any
 from jaxtyping import Shaped
 from torch import Tensor
 
-from . import positions
-from .hooks import PositionedHook
+from ..hooks import positions
+from ..hooks.attaching import PositionedHook
+from ..hooks.positions import NO_HITS, Frame, Hits
 from .layout import Places
-from .positions import NO_HITS, Frame, Hits
 from .runner import Runner
 
 

@@ -11,11 +11,11 @@ from tqdm.auto import tqdm
 
 from .. import processes
 from ..errors import ParascopeError
-from . import positions
-from .hardware import bar_options
-from .hooks import Hook
+from ..hardware import bar_options
+from ..hooks import positions
+from ..hooks.attaching import Hook
+from ..hooks.positions import Hits
 from .layout import Layout
-from .positions import Hits
 from .reading import Reader
 from .runner import Runner
 

@@ -13,11 +13,11 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from ..hardware import free_bytes
+from ..hooks.positions import Frame
 from .draws import draw
 from .fixed_steps import COLUMN_STEP, FixedSteps, rounded_rows
-from .hardware import free_bytes
 from .kv_cache import KVCache
-from .positions import Frame
 from .reading import LastTokens
 from .samples import Sample, Sampling
 from .session import Session

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from ..errors import ParascopeError
 from ..files.formats import Format, Manifest
-from .documents import Document, Paragraph
-from .provenance import ModelIdentity, require_sites, summarise_sites
+from ..text.documents import Document, Paragraph
+from .identity import ModelIdentity, require_sites, summarise_sites
 
 FORMAT = Format("activations", 1)
 

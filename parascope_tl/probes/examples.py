@@ -11,8 +11,8 @@ from torch import Tensor
 from ..data.corpus import Corpus, Split
 from ..files.cache import digest
 from ..files.formats import Format
-from ..lens.activations import Activations
-from ..lens.hardware import free_bytes
+from ..hardware import free_bytes
+from ..hooks.activations import Activations
 from ..scoring.cosine import Embeddings
 from .encoders import Encoder, within_rounding
 from .probe import Probe, features_of

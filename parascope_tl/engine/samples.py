@@ -5,9 +5,9 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 from ..errors import ParascopeError, require_positive
-from .boundaries import BoundaryRule, as_rule
+from ..text.boundaries import BoundaryRule, as_rule
+from ..text.codec import Codec, TextStream
 from .draws import BROKEN, uniforms
-from .text import Codec, TextStream
 
 MOST_SAMPLES = 10_000_000
 """In one call, over all its prompts."""

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..errors import ParascopeError
+from ..hooks.hook_points import STREAM, SUBLAYER_OUTPUTS, HookPoints
 from . import masks
-from .hook_points import STREAM, SUBLAYER_OUTPUTS, HookPoints
 from .model_classes import Bridge, ModelClass, call_transformers
 from .twin import Twin
 

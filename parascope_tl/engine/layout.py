@@ -12,8 +12,8 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from .hardware import length_groups
-from .positions import Frame, left_pad
+from ..hardware import length_groups
+from ..hooks.positions import Frame, left_pad
 
 Tokens = Sequence[int]
 Places = tuple[Int[Tensor, " place"], Int[Tensor, " place"]]

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..text.boundaries import BoundaryRule
 from .batch import Rows
-from .boundaries import BoundaryRule
 from .samples import Sample
 
 

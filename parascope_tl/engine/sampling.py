@@ -10,15 +10,15 @@ from tqdm.auto import tqdm
 
 from .. import processes
 from ..errors import ParascopeError
+from ..hardware import bar_options, free_bytes, is_out_of_memory
+from ..hooks.attaching import Hook
+from ..text.codec import Codec
 from .batch import Batch, Job, Observer
 from .fixed_steps import NeedsHost
-from .hardware import bar_options, free_bytes, is_out_of_memory
-from .hooks import Hook
 from .reading import LastTokens
 from .runner import Runner
 from .samples import Generation, Sample, Sampling
 from .session import Session
-from .text import Codec
 
 _MOST_ROWS = {"cpu": 512}
 _MOST_ROWS_ON_ACCELERATOR = 2048

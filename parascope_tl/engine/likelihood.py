@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from .hooks import Hook
+from ..hooks.attaching import Hook
 from .layout import Layout
 from .runner import Runner
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from .. import processes
 from ..data.corpus import Corpus
 from ..errors import ParascopeError
-from ..lens.hardware import pick_device
-from ..lens.hook_points import SUBLAYER_OUTPUTS
+from ..hardware import pick_device
+from ..hooks.hook_points import SUBLAYER_OUTPUTS
 from .adam import Recipe, fit_adam
 from .encoders import Encoder, mark_of
 from .examples import Chunks, Normalised, ShardEmbeddings, corpus_chunks

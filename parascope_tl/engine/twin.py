@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from .hook_points import STREAM
+from ..hooks.hook_points import STREAM
 from .kv_cache import KVCache
 from .model_classes import Logits, Mask, Tokens, call_transformers
 

@@ -7,8 +7,8 @@ from typing import Any
 import psutil
 import torch
 
-from .. import processes
-from ..errors import ParascopeError
+from . import processes
+from .errors import ParascopeError
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from ..data.corpus import Corpus
 from ..errors import ParascopeError
 from ..files.formats import Format
-from ..lens.activations import Activations
-from ..lens.provenance import ModelIdentity, require_sites
+from ..hooks.activations import Activations
+from ..hooks.identity import ModelIdentity, require_sites
 from .encoders import Encoder, require_unchanged
 from .networks import make_network
 from .normaliser import Normaliser

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from .hardware import free_bytes
+from ..hardware import free_bytes
 
 _SLICES_PER_THREAD = 2
 # With more rows, putting the slices together again costs more than they save.

@@ -1,0 +1,1 @@
+"""All that exists for speed or for a model class. Only `Scope` imports it."""

@@ -1,0 +1,1 @@
+"""Hook points, interventions, captured activations and a model's identity."""

@@ -1,1 +1,0 @@
-"""The model behind a `Scope`: hook points, interventions, sampling, documents and activations."""

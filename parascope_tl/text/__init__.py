@@ -1,0 +1,1 @@
+"""Text and tokens: encoding in context, documents and their boundaries."""
