@@ -16,22 +16,24 @@ from .defaults import DOCUMENT_TOKENS, MODEL
 from .engine import model_classes
 from .engine.batch import Observer
 from .engine.capture import capture, require_finite
+from .engine.kernels import fast_kernels as fast_kernels
+from .engine.likelihood import answer_log_probs
 from .engine.recording import BoundaryRecorder
 from .engine.runner import Runner
-from .engine.samples import Generation, Sampling
 from .engine.sampling import Loop
 from .errors import ParascopeError, loading, require_positive
 from .hardware import pick_device, pick_dtype
 from .hooks import inputs as checked
 from .hooks.activations import Activations, Row
 from .hooks.attaching import Hook
-from .hooks.hook_points import Layers, Sites
+from .hooks.hook_points import HookPoints, Layers, Sites
 from .hooks.identity import ModelIdentity
 from .hooks.inputs import Inputs
-from .hooks.positions import At, has_key_axis
+from .hooks.positions import At, EachToken, has_key_axis
 from .text.boundaries import BoundaryRule, as_rule
 from .text.codec import Codec
 from .text.documents import Document, find_paragraphs
+from .text.sampling import Generation, Sampling
 
 
 class Scope:
@@ -80,6 +82,32 @@ class Scope:
     @property
     def dtype(self) -> torch.dtype:
         return next(self.runner.backend.root.parameters()).dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.runner.device
+
+    @property
+    def hook_points(self) -> HookPoints:
+        return self.runner.points
+
+    @property
+    def eos_tokens(self) -> frozenset[int]:
+        return self.runner.backend.eos_tokens()
+
+    @property
+    def token_embeddings(self) -> torch.Tensor:
+        return self.runner.backend.root.get_input_embeddings().weight
+
+    def to_tokens(self, inputs: Inputs, new_tokens: int = 0) -> list[list[int]]:
+        return checked.token_lists(checked.as_list(inputs), self.codec, self.model.cfg, new_tokens)
+
+    def log_probs(
+        self, prompts: Inputs, answers: Sequence[list[int]], *, hooks: Sequence[Hook] = (), gradients: bool = False
+    ) -> torch.Tensor:
+        tokens = self.to_tokens(prompts)
+        self.to_tokens([[*prompt, *answer] for prompt, answer in zip(tokens, answers, strict=True)])
+        return answer_log_probs(self.runner, tokens, answers, hooks, None, gradients)
 
     @property
     def identity(self) -> ModelIdentity:
@@ -151,7 +179,8 @@ class Scope:
 
     def read(self, prompt: str, text: str, *, chat: bool = True) -> Document:
         """The Document in which the model answered `prompt` with `text`."""
-        document = self.document(prompt, self.prompt_tokens(prompt, chat), self.codec.encode_part(text), None)
+        start = self.prompt_tokens(prompt, chat)
+        document = self.document(prompt, start, self.codec.encode_after(start, text), None)
         if not document.paragraphs:
             raise ParascopeError("The text is blank, so it has no boundary. Pass at least one paragraph.")
         checked.token_lists([document], self.codec, self.model.cfg)
@@ -162,7 +191,7 @@ class Scope:
         inputs: Inputs,
         sites: Sites = None,
         *,
-        at: At | None = None,
+        at: At | EachToken | None = None,
         layers: Layers = None,
         hooks: Sequence[Hook] = (),
         batch_size: int | None = None,
@@ -225,7 +254,7 @@ class Scope:
     def document(self, prompt: str, start: list[int], reply: list[int], finish: str | None) -> Document:
         """From the ids of the templated prompt and of the reply."""
         ending = reply[-1:] if finish == "eos" else []
-        pieces = self.codec.pieces(reply[: len(reply) - len(ending)])
+        pieces = self.codec.pieces(reply[: len(reply) - len(ending)], start)
         every_piece = self.codec.pieces(start) + pieces + self.codec.pieces(ending)
         paragraphs = find_paragraphs(pieces, self.boundary, len(start))
         return Document(prompt, "".join(pieces), start + reply, every_piece, len(start), paragraphs, finish)

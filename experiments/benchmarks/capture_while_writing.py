@@ -12,7 +12,7 @@ def measure(bench: Bench) -> None:
     scope, prompts = bench.scope, list(builtin_prompts(max(1, bench.options.rows // 4), bench.options.seed))
     settings = {"max_tokens": bench.options.max_tokens, "progress": False}
     both: dict[str, Job] = {
-        OURS: partial(scope.write_and_capture, prompts, probe_sites(scope.runner.points), **settings),  # type: ignore[arg-type]
+        OURS: partial(scope.write_and_capture, prompts, probe_sites(scope.hook_points), **settings),  # type: ignore[arg-type]
         "writing alone": partial(scope.write, prompts, **settings),  # type: ignore[arg-type]
     }
     bench.compare(f"capture while writing, {len(prompts)} documents", both)

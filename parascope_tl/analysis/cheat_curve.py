@@ -62,5 +62,5 @@ def cheat_sweep(
     guesses = cheat_guesses(scope, acts, ks, **settings)
     cheats = [Written(f"cheat-{k}", texts) for k, texts in zip(ks, guesses, strict=True)]
     table = decode_all([Blind(scope), *cheats, Regenerated(scope), PreviousParagraph(), *decoders], acts, **settings)
-    embedder = embedder or Embedder(device=scope.runner.device)
+    embedder = embedder or Embedder(device=scope.device)
     return CheatCurve(table.join(embedder.cosine(list(table.reference), list(table.candidate))))

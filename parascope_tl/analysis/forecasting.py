@@ -9,12 +9,13 @@ import pandas as pd
 from .. import processes
 from ..decoders.base import Decoder
 from ..engine.recording import BoundaryRecorder
-from ..engine.samples import Sample, Sampling
+from ..engine.samples import Sample
 from ..errors import ParascopeError
 from ..hooks.activations import Activations, Row
 from ..scope import Scope
 from ..scoring.cosine import Embedder
 from ..text.documents import Document, Paragraph
+from ..text.sampling import Sampling
 from ..viz.terminal import without_escapes
 
 
@@ -78,7 +79,7 @@ def watch(
     if sampling.samples != 1 or Sampling.of(**decoding).samples != 1:
         raise ParascopeError("watch follows one document and makes one forecast a paragraph, so leave out `samples`.")
     embedder, recorder = (
-        embedder or Embedder(device=scope.runner.device),
+        embedder or Embedder(device=scope.device),
         BoundaryRecorder(decoder.sites, scope.boundary),
     )
     with processes.alone(), scope.loop([start], sampling, observer=recorder) as loop:

@@ -85,7 +85,7 @@ def model_sweep(
     prompts = prompts_for_splits(sizes.train_documents, sizes.test_documents, settings.get("seed", 0))
 
     def corpus_of(scope: Scope, name: str) -> Corpus:
-        sites, own = probe_sites(scope.runner.points) + scope.sites(), Path(folder) / name / "corpus"
+        sites, own = probe_sites(scope.hook_points) + scope.sites(), Path(folder) / name / "corpus"
         return write_corpus(scope, prompts, own, sites=sites, chat=chat, max_tokens=sizes.document_tokens, **sampling)
 
     if not isinstance(autoencoder, Autoencoder):

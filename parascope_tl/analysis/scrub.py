@@ -10,7 +10,6 @@ import torch
 
 from ..decoders.base import Decoder
 from ..decoders.continuation import Continuation
-from ..engine.samples import Sampling
 from ..errors import ParascopeError
 from ..hooks.activations import Activations
 from ..hooks.hook_points import require_layer
@@ -18,6 +17,7 @@ from ..scope import Scope
 from ..scoring.cosine import Embedder
 from ..scoring.statistics import mean_interval, summarise
 from ..text.documents import Document
+from ..text.sampling import Sampling
 from ..viz import plots
 from ..viz.views import View, sample_view
 from .topic_pairs import TopicPair, as_pairs, write_pairs
@@ -124,7 +124,7 @@ def layer_scrub(
     if not decoder.sites or step < 1:
         raise ParascopeError("A scrub needs a decoder that reads activations, and a step of 1 or more.")
     depths = sorted({depth_of(site) for site in decoder.sites})
-    embedder = embedder or Embedder(device=scope.runner.device)
+    embedder = embedder or Embedder(device=scope.device)
     documents, places = write_pairs(scope, topics, reference_tokens, chat)
     boundaries = [[own.paragraphs[place].boundary] for own, place in zip(documents, places, strict=True)]
     acts = scope.capture(documents, decoder.sites, at=boundaries)

@@ -9,13 +9,13 @@ import pandas as pd
 
 from ..decoders.base import BLANK, Decoder
 from ..decoders.continuation import Continuation
-from ..engine.samples import Sampling
 from ..errors import ParascopeError, require_positive
 from ..hooks.activations import Activations, Row
 from ..scope import Scope
 from ..scoring.cosine import Embedder
 from ..scoring.statistics import summarise
 from ..text.documents import Document
+from ..text.sampling import Sampling
 from ..viz import plots
 from ..viz.views import View
 from .topic_pairs import TopicPair, as_pairs, builtin_pairs, write_in_turn
@@ -86,7 +86,7 @@ def temporal_scan(
     topics, decoder = builtin_pairs() if pairs is None else as_pairs(pairs), decoder or Continuation(scope)
     if not decoder.sites:
         raise ParascopeError(f"{decoder.name} reads no activations, so it is the same at every token.")
-    embedder = embedder or Embedder(device=scope.runner.device)
+    embedder = embedder or Embedder(device=scope.device)
     documents, seconds = write_in_turn(scope, topics, reference_tokens, chat)
     offsets = [offset for offset in range(-reach, reach + 1) if offset % step == 0]
     places = pd.DataFrame(

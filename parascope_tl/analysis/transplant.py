@@ -9,7 +9,6 @@ import pandas as pd
 import torch
 
 from ..decoders.base import Decoder, write_paragraphs
-from ..engine.samples import Sampling
 from ..errors import ParascopeError
 from ..hooks.activations import Activations
 from ..hooks.hook_points import require_layer
@@ -17,6 +16,7 @@ from ..hooks.interventions import Patch
 from ..scope import Scope
 from ..scoring.cosine import Embedder
 from ..scoring.statistics import summarise
+from ..text.sampling import Sampling
 from ..viz import plots
 from .topic_pairs import TopicPair, as_pairs, builtin_pairs, write_pairs
 
@@ -69,7 +69,7 @@ def plan_transplant(
     layers = sorted(set(map(require_layer, sites)))
     if not 1 <= ranges <= len(layers):
         raise ParascopeError(f"There are {len(layers)} layers to move, which cannot make {ranges} ranges.")
-    embedder = embedder or Embedder(device=scope.runner.device)
+    embedder = embedder or Embedder(device=scope.device)
     documents, places = write_pairs(scope, topics, reference_tokens, chat)
     truths = [own.paragraphs[place] for own, place in zip(documents, places, strict=True)]
     acts = scope.capture(documents, sites, at=[[truth.boundary] for truth in truths])

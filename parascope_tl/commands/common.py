@@ -7,10 +7,10 @@ import pandas as pd
 
 from ..decoders.autoencoder import Autoencoder
 from ..decoders.trained import load_autoencoder
-from ..engine.samples import Sampling
 from ..errors import ParascopeError
 from ..scope import Scope
 from ..text.boundaries import BoundaryRule
+from ..text.sampling import Sampling
 from ..viz.terminal import without_escapes
 from .options import Loading, Studying
 

@@ -63,7 +63,7 @@ def corpus_sources(options: CorpusSettings, folder: Path) -> Iterable[Source]:
 def make_corpus(
     options: CorpusSettings, scope: Scope, sources: Iterable[Source], folder: Path, also: Sequence[str] = ()
 ) -> Corpus:
-    sites = scope.sites(options.sites) if options.sites else probe_sites(scope.runner.points)
+    sites = scope.sites(options.sites) if options.sites else probe_sites(scope.hook_points)
     return write_corpus(
         scope,
         sources,

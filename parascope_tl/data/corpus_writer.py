@@ -18,7 +18,6 @@ from ..files.folders import exclusive, require_same_settings
 from ..hooks.activations import Activations
 from ..hooks.hook_points import Layers, Sites, probe_sites
 from ..hooks.identity import ModelIdentity
-from ..hooks.inputs import token_lists
 from ..scope import Scope
 from ..text.documents import Document
 from .corpus import FORMAT, Corpus, shard_path
@@ -53,7 +52,7 @@ def write_corpus(
         raise ParascopeError("Pass a list of prompts, not one text or a path. read_prompts(path) reads a file.")
     folder = Path(folder)
     sources = list(sources) if isinstance(sources, Iterator) else sources
-    names = probe_sites(scope.runner.points, layers) if sites is None else scope.sites(sites, layers)
+    names = probe_sites(scope.hook_points, layers) if sites is None else scope.sites(sites, layers)
     sampling: dict[str, Any] = {"chat": chat, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     settings = {
         "sites": names,
@@ -70,7 +69,7 @@ def write_corpus(
 
     def check(source: Source) -> None:
         if isinstance(source, str):
-            token_lists([scope.prompt_tokens(source, chat)], scope.codec, scope.model.cfg, max_tokens)
+            scope.to_tokens([scope.prompt_tokens(source, chat)], max_tokens)
         else:
             read(*source)
 

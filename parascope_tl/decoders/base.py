@@ -4,12 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from ..engine.samples import Generation
 from ..errors import ParascopeError
 from ..hooks.activations import Activations
 from ..hooks.attaching import Hook
 from ..hooks.identity import require_sites
 from ..scope import Scope
+from ..text.sampling import Generation
 
 BLANK = "\n\n"
 # Under one seed, a decoder would otherwise repeat the draws that wrote the document, and copy its first token.

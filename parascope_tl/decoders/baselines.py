@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..engine.samples import Sampling
 from ..errors import require_positive
 from ..hooks.activations import Activations
 from ..scope import Scope
+from ..text.sampling import Sampling
 from .autoencoder import Autoencoder
 from .base import BLANK, Decoder, blank_prompt, per_row, sample_paragraphs, write_paragraphs
 

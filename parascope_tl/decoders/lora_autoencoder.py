@@ -9,7 +9,6 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..data.corpus import Corpus
-from ..engine.samples import Sampling
 from ..errors import require_positive
 from ..files.formats import Format
 from ..hooks.identity import ModelIdentity
@@ -20,6 +19,7 @@ from ..oracle.trainer import Example, Training, train
 from ..probes.encoders import mark_of, require_unchanged
 from ..scope import Scope
 from ..scoring.cosine import Embedder
+from ..text.sampling import Sampling
 from .autoencoder import Autoencoder
 from .base import slot_prompt, write_paragraphs
 from .projection import Projection
@@ -44,7 +44,7 @@ class Design:
 class LoraAutoencoder(Autoencoder):
     def __init__(self, encoder: Embedder, adapter: Adapter, projection: Projection, design: Design) -> None:
         self.encoder, self.adapter, self.design = encoder, adapter, design
-        self.projection = projection.to(adapter.scope.runner.device)
+        self.projection = projection.to(adapter.scope.device)
         self.prompt = slot_prompt(adapter.scope, design.slots)
         self.record: dict[str, Any] = {}
         """How it was trained."""
@@ -90,7 +90,7 @@ class LoraAutoencoder(Autoencoder):
         model.require(scope.identity, f"The autoencoder in {folder}")
         projection = Projection(*tensors["weight"].shape)
         projection.load_state_dict(tensors)
-        encoder = Embedder(manifest["encoder"], scope.runner.device)
+        encoder = Embedder(manifest["encoder"], scope.device)
         require_unchanged(encoder, manifest.get("encoder_mark"), f"The autoencoder in {folder}")
         loaded = cls(encoder, Adapter.load(scope, folder), projection, Design(**manifest["design"]))
         loaded.held_out, loaded.record = manifest["held_out"], manifest["record"]
@@ -128,7 +128,7 @@ def train_autoencoder(
         tokens = [own for acts in parts.values() for own in answer_tokens(scope, acts)]
         embeddings = torch.cat([embeddings_of(corpus, shard, acts, encoder) for shard, acts in parts.items()])
         projection = Projection(embeddings.shape[1], design.slots, scope.model.cfg.d_model)
-        projection.start_from_words(embeddings, tokens, scope.runner.backend.root.get_input_embeddings().weight)
+        projection.start_from_words(embeddings, tokens, scope.token_embeddings)
         autoencoder = LoraAutoencoder(encoder, adapter, projection, design)
         examples = [Example(autoencoder.prompt, own[: design.tokens]) for own in tokens]
         autoencoder.record = {"rows": len(examples)} | train(

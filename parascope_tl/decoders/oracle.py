@@ -11,7 +11,6 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from .. import defaults
-from ..engine.samples import Sampling
 from ..errors import ParascopeError, require_positive
 from ..files.formats import Format
 from ..hooks.activations import Activations
@@ -23,6 +22,7 @@ from ..oracle.config import layers_at, sites_of
 from ..probes.normaliser import Normaliser
 from ..probes.probe import Probe, features_of
 from ..scope import Scope
+from ..text.sampling import Sampling
 from .base import Decoder, slot_prompt, write_paragraphs
 from .lora_autoencoder import Design as AutoencoderDesign
 from .projection import Projection
@@ -77,7 +77,7 @@ class OracleParaScope(Decoder):
     name = "oracle"
 
     def __init__(self, adapter: Adapter, slots: Slots, probe: Probe | None) -> None:
-        self.adapter, self.slots, self.probe = adapter, slots.to(adapter.scope.runner.device), probe
+        self.adapter, self.slots, self.probe = adapter, slots.to(adapter.scope.device), probe
         self.sites = list(dict.fromkeys([*slots.sites, *(probe.sites if probe else ())]))
         self.prompt = slot_prompt(adapter.scope, slots.count)
         self.held_out = 1.0

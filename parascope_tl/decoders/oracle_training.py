@@ -91,9 +91,7 @@ def _prepare(
         oracle.adapter.copy_weights(autoencoder.adapter)
         slots.projection.load_state_dict(autoencoder.projection.state_dict())
     else:
-        slots.projection.start_from_words(
-            torch.cat(true), tokens, scope.runner.backend.root.get_input_embeddings().weight
-        )
+        slots.projection.start_from_words(torch.cat(true), tokens, scope.token_embeddings)
     readings = torch.cat(predicted)
     return tokens, torch.cat(states), _as_if_unseen(probe, readings, torch.cat(true)) if slots.design.wary else readings
 

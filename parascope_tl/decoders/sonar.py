@@ -7,10 +7,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..engine.samples import Sampling
 from ..errors import ParascopeError, loading
 from ..hardware import pick_device
 from ..scoring.cosine import Embeddings
+from ..text.sampling import Sampling
 from .autoencoder import Autoencoder
 
 _ENCODER, _DECODER = "text_sonar_basic_encoder", "text_sonar_basic_decoder"

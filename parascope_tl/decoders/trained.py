@@ -64,5 +64,5 @@ class Trained:
 
 def load_autoencoder(name: str, scope: Scope | None, device: Any = None, **options: Any) -> Autoencoder:
     """From a folder, or 'sonar'. It shares `scope`'s weights if it writes with that model."""
-    device = scope.runner.device if scope else device
+    device = scope.device if scope else device
     return Sonar.load(device) if name.casefold() == "sonar" else LoraAutoencoder.load(name, scope, device, **options)

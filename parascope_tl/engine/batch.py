@@ -15,11 +15,12 @@ from torch import Tensor
 
 from ..hardware import free_bytes
 from ..hooks.positions import Frame
+from ..text.sampling import Sampling
 from .draws import draw
 from .fixed_steps import COLUMN_STEP, FixedSteps, rounded_rows
 from .kv_cache import KVCache
 from .reading import LastTokens
-from .samples import Sample, Sampling
+from .samples import Sample
 from .session import Session
 
 Rows = list[list[Sample]]

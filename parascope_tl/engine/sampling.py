@@ -13,11 +13,12 @@ from ..errors import ParascopeError
 from ..hardware import bar_options, free_bytes, is_out_of_memory
 from ..hooks.attaching import Hook
 from ..text.codec import Codec
+from ..text.sampling import Generation, Sampling
 from .batch import Batch, Job, Observer
 from .fixed_steps import NeedsHost
 from .reading import LastTokens
 from .runner import Runner
-from .samples import Generation, Sample, Sampling
+from .samples import Sample
 from .session import Session
 
 _MOST_ROWS = {"cpu": 512}
@@ -42,7 +43,7 @@ class Loop:
         observer: Observer | None = None,
         alike: Sequence[int] | None = None,
     ) -> None:
-        settings.require_room_for(len(prompts))
+        settings.require_within_limit(len(prompts))
         eos, lengths = runner.backend.eos_tokens(), torch.tensor([len(prompt) for prompt in prompts])
         self.samples = [
             Sample(row, index, prompt, codec, eos, settings, followed=observer is not None)

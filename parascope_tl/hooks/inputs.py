@@ -11,7 +11,7 @@ from ..errors import ParascopeError
 from ..text.codec import Codec
 from ..text.documents import Document
 from .activations import Row
-from .positions import At, resolve
+from .positions import At, EachToken, resolve
 
 Input = str | Sequence[int] | Tensor | Document
 Inputs = Input | Sequence[Input]
@@ -56,10 +56,16 @@ def _tokens(item: Input, row: int, codec: Codec) -> list[int]:
         raise ParascopeError(f"Input {row} is {item!r:.60}. Pass a text, a list of ids or a Document.") from None
 
 
-def rows_to_capture(items: Sequence[Input], tokens: Sequence[Sequence[int]], at: At | None) -> list[Row]:
+def rows_to_capture(items: Sequence[Input], tokens: Sequence[Sequence[int]], at: At | EachToken | None) -> list[Row]:
     """One row per boundary or, with `at`, one per input."""
     if at is None:
         return [row for index, item in enumerate(items) for row in _checked_boundaries(index, item)]
+    if isinstance(at, EachToken):
+        return [
+            Row(n, (place,), _paragraph_after(items[n], place))
+            for n, places in enumerate(at.positions)
+            for place in places
+        ]
     targets = resolve(at, torch.tensor([len(own) for own in tokens]), 0, "capture").tolist()
     return [
         Row(index, tuple(own), _paragraph_after(item, own[-1]))

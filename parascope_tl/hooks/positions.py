@@ -21,6 +21,13 @@ NOWHERE = -2
 
 
 @dataclass(frozen=True)
+class EachToken:
+    """A list of positions for each input, of any lengths. `capture` gives one row per token."""
+
+    positions: Sequence[Sequence[int]]
+
+
+@dataclass(frozen=True)
 class Frame:
     """What one forward pass holds."""
 

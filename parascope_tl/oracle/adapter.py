@@ -129,7 +129,7 @@ def _as_bridge(scope: Scope) -> Scope:
         )
     if isinstance(backend, Bridge):
         return scope
-    options = {"device": scope.runner.device, "dtype": scope.dtype, "boundary": scope.boundary}
+    options = {"device": scope.device, "dtype": scope.dtype, "boundary": scope.boundary}
     second = Scope.load(scope.tokenizer.name_or_path, **options)  # type: ignore[arg-type]
     second.identity.require(scope.identity, "The adapter's copy of the model")
     return second

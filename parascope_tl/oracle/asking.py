@@ -19,7 +19,7 @@ from ..scope import Scope
 from .adapter import ADAPTER_FILES, Adapter
 from .candidates import YES_NO, candidate_probabilities
 from .config import CONFIG_FILE, RECORD_FILE, OracleConfig, sites_of
-from .prompt import Prompter, Query, numbered
+from .prompt import Prompter, Query
 
 _ANSWER_TOKENS = 32
 
@@ -83,8 +83,7 @@ class Oracle:
         queries = self._queries(acts, questions)
         hooks = [self.prompter.injection(queries), *settings.pop("hooks", ())]
         settings = {"temperature": 0.0, "max_tokens": _ANSWER_TOKENS} | settings
-        alike = numbered([query.source for query in queries]) if len(hooks) == 1 else None
-        replies = self.adapter.scope.generate(self.prompter.prompts(queries), hooks=hooks, alike=alike, **settings)
+        replies = self.adapter.scope.generate(self.prompter.prompts(queries), hooks=hooks, **settings)
         table = pd.DataFrame(
             [(own.source, own.question, n) for own in queries for n in range(len(replies) // len(queries))],
             columns=["row", "question", "sample"],
@@ -129,7 +128,6 @@ class Oracle:
             self.prompter.prompts(queries),
             candidates,
             lambda rows: [self.prompter.injection([queries[row] for row in rows])],
-            numbered([query.source for query in queries]),
         )
 
     def _queries(self, acts: Activations, questions: str | Sequence[str], instruction: str = "") -> list[Query]:

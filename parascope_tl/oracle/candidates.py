@@ -8,11 +8,9 @@ from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..engine.likelihood import answer_log_probs
 from ..errors import ParascopeError
 from ..hardware import bar_options
 from ..hooks.attaching import Hook
-from ..hooks.inputs import token_lists
 from ..scope import Scope
 
 YES_NO = ("Yes", "No")
@@ -21,7 +19,7 @@ _CHUNK = 4096
 
 def end_of_turn(scope: Scope) -> int:
     """The token with which the chat template closes the assistant's answer."""
-    eos = scope.runner.backend.eos_tokens()
+    eos = scope.eos_tokens
     return next((token for token in scope.codec.turn_ending("assistant") if token in eos), scope.tokenizer.eos_token_id)
 
 
@@ -30,20 +28,15 @@ def candidate_probabilities(
     prompts: Sequence[list[int]],
     candidates: Sequence[str],
     hooks: Callable[[list[int]], Sequence[Hook]] = lambda rows: (),
-    alike: Sequence[int] | None = None,
 ) -> Float[Tensor, "prompt candidate"]:
     """Normalised over the candidates. `hooks` gives the edits for the prompts with these indices."""
     answers = _answers(scope, candidates)
-    token_lists(prompts, scope.codec, scope.model.cfg, max(map(len, answers)))
     owner = torch.arange(len(answers)).repeat_interleave(torch.tensor(list(map(len, answers))))
     totals, step = [], max(1, _CHUNK // len(answers))
     for start in tqdm(range(0, len(prompts), step), desc="scoring answers", **bar_options(True)):
         chunk = range(start, min(start + step, len(prompts)))
         rows = [row for row in chunk for _ in answers]
-        shares = [alike[row] for row in rows] if alike else rows
-        found = answer_log_probs(
-            scope.runner, [prompts[row] for row in rows], answers * len(chunk), hooks(rows), shares
-        )
+        found = scope.log_probs([prompts[row] for row in rows], answers * len(chunk), hooks=hooks(rows))
         by_prompt = einops.rearrange(found.cpu(), "(prompt token) -> prompt token", prompt=len(chunk))
         totals.append(torch.zeros(len(chunk), len(answers)).index_add_(1, owner, by_prompt))
     if torch.cat(totals).isnan().any():

@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from .. import processes
-from ..engine.likelihood import answer_log_probs
 from ..errors import ParascopeError, require_positive
 from ..files.cache import digest
 from ..files.folders import require_same_settings
@@ -74,14 +73,12 @@ def train(
     checkpoint_every: int = 50,
     *,
     batches: Sequence[list[int]] | None = None,
-    sources: Sequence[int] | None = None,
     before: Callable[[list[int]], None] = lambda batch: None,
     beta2: float = 0.999,
 ) -> dict[str, Any]:
     """Train the adapter, and `also` if the injected values come from it. Gives the `seconds` and each step's `losses`.
 
-    A run resumes from `checkpoint` to exactly the weights that it would have reached. Examples with the same
-    number in `sources` get the same injection, and share its computation. `before` sees each batch first.
+    A run resumes from `checkpoint` to exactly the weights that it would have reached. `before` sees each batch first.
     Several processes each take a share of every batch.
     """
     if not examples or not all(example.prompt and example.answer for example in examples):
@@ -103,8 +100,7 @@ def train(
             optimiser.param_groups[0]["lr"] = training.rate * _rate_factor(step, len(batches), training.warm_up)
             loss = torch.zeros(())
             if own := list(processes.share(batch)):
-                alike = [sources[index] for index in own] if sources else None
-                loss = answer_loss(adapter, [examples[index] for index in own], injections(own), alike)
+                loss = answer_loss(adapter, [examples[index] for index in own], injections(own))
                 loss = loss * (_labels(examples, own) / _labels(examples, batch))
                 loss.backward()
             losses.append(_pool_gradients(list(parameters.values()), loss.detach()))
@@ -123,12 +119,10 @@ def final_loss(record: Mapping[str, Any]) -> float:
     return statistics.fmean(record["losses"][-_LATEST_STEPS:])
 
 
-def answer_loss(
-    adapter: Adapter, batch: Sequence[Example], hooks: Sequence[Hook], alike: Sequence[int] | None = None
-) -> Float[Tensor, ""]:
+def answer_loss(adapter: Adapter, batch: Sequence[Example], hooks: Sequence[Hook]) -> Float[Tensor, ""]:
     """Mean cross-entropy of the answers' tokens. Logits are computed for those alone."""
     prompts, answers = [own.prompt for own in batch], [own.answer for own in batch]
-    return -answer_log_probs(adapter.scope.runner, prompts, answers, hooks, alike, gradients=True).mean()
+    return -adapter.scope.log_probs(prompts, answers, hooks=hooks, gradients=True).mean()
 
 
 def _labels(examples: Sequence[Example], batch: Sequence[int]) -> int:

@@ -119,7 +119,6 @@ class _Lessons:
             self._training,
             checkpoint=checkpoint,
             batches=batches,
-            sources=self._sources,
             before=self._fill,
             # Learning the answers' form gives large gradients for some steps. At the usual 0.999, Adam remembers
             # those for a thousand, and a short run ends before its steps have grown again.

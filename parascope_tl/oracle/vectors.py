@@ -7,8 +7,7 @@ import einops
 from jaxtyping import Float
 from torch import Tensor
 
-from ..engine.capture import capture
-from ..hooks.inputs import token_lists
+from ..hooks.positions import EachToken
 from ..scope import Scope
 from .config import Combination, sites_of
 from .questions import Question
@@ -28,9 +27,9 @@ class TargetVectors:
         if not missing:
             return
         scope, wanted = self.target, [sorted(own) for own in missing.values()]
-        inputs = token_lists(list(missing), scope.codec, scope.model.cfg)
-        found = capture(scope.runner, inputs, wanted, sites_of(self.layers), progress=progress)
-        vectors = iter(einops.rearrange(list(found.values()), "layer vector d_model -> vector layer d_model"))
+        vectors = iter(
+            scope.capture(list(missing), sites_of(self.layers), at=EachToken(wanted), progress=progress).values
+        )
         for target, positions in zip(missing, wanted, strict=True):
             self._held[target] |= {position: next(vectors) for position in positions}
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..defaults import EMBEDDER
-from ..engine.kernels import fast_kernels
 from ..errors import ParascopeError, loading
 from ..hardware import bar_options, length_groups, pick_device
+from ..scope import fast_kernels
 
 
 @dataclass(frozen=True)
