@@ -95,7 +95,7 @@ def test_gradients_through_shared_slots_equal_the_reference(asker, tmp_path):
         queries.append(Query(torch.cat([own[site] for site in own.sites]), oracle.layers, question, row))
     examples = [Example(prompt, answer) for prompt in oracle.prompter.prompts(queries)]
     with oracle.adapter.quick_training():
-        answer_loss(oracle.adapter, examples, [oracle.prompter.injection(queries)], [0, 0, 1, 2]).backward()
+        answer_loss(oracle.adapter, examples, [oracle.prompter.injection(queries)]).backward()
     models = (oracle.adapter.peft, reference.peft)
     ours, theirs = ({name: w.grad for name, w in own.named_parameters() if "lora_" in name} for own in models)
     torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=2e-3)

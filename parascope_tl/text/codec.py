@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise
-from os.path import commonprefix
 from typing import Any
 
 from jinja2 import TemplateError
@@ -129,7 +128,8 @@ class Codec:
 
 
 def _added_text(before: str, after: str) -> str:
-    return after[len(commonprefix([before, after])) :]
+    """`before` may end in half a character, which `after` completes."""
+    return after[len(before if after.startswith(before) else before.rstrip("\ufffd")) :]
 
 
 class TextStream:
