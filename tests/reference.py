@@ -5,6 +5,8 @@ from contextlib import ExitStack
 import torch
 import transformers as hf
 
+import parascope_tl as pt
+
 
 class Reference:
     def __init__(self, folder):
@@ -86,3 +88,15 @@ def script(scope, *texts):
         return torch.nn.functional.one_hot(torch.tensor(next(steps))[:, None], logits.shape[-1]) * 100.0
 
     return scope.model.unembed.register_forward_hook(force)
+
+
+class Fixed(pt.Decoder):
+    """A user's decoder that always gives the same guesses."""
+
+    name = "fixed"
+
+    def __init__(self, guesses=(), sites=()):
+        self.guesses, self.sites = guesses, sites
+
+    def guess(self, acts, **settings):
+        return self.guesses

@@ -163,3 +163,38 @@ def test_a_users_own_files_are_not_overwritten(flags, tmp_path):
     with pytest.raises(SystemExit, match="not from a run"):
         main(["layer-scrub", *flags])
     assert (tmp_path / "out/results.csv").read_text() == "mine"
+
+
+def test_results_outlast_a_changed_input_and_a_stray_report(folder_of, embedder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scrub = ["layer-scrub", "--quick", "--model", folder_of("llama"), "--embedder", embedder.name]
+    scrub += ["--pairs", "pairs.csv", "--out", "out"]
+    (tmp_path / "pairs.csv").write_text("topic_a,topic_b,paragraph_a,paragraph_b\ntea,jazz,Hot.,Cool.\n")
+    main(scrub)
+    before = {path: path.read_bytes() for path in tmp_path.glob("out/*.*")}
+    (tmp_path / "pairs.csv").write_text("topic_a,topic_b,paragraph_a,paragraph_b\nsea,jazz,Wet.,Cool.\n")
+    with pytest.raises(SystemExit, match=r"pairs\.csv has changed"):
+        main(scrub)
+    row = {"method": "m", "reference": "a", "candidate": "b", "document": 0, "paragraph": 0, "tokens": 1, "cosine": 0}
+    (tmp_path / "scored.jsonl").write_text(json.dumps(row))
+    with pytest.raises(SystemExit, match="would be lost"):
+        main(["report", "scored.jsonl", "--out", "out"])
+    assert before == {path: path.read_bytes() for path in tmp_path.glob("out/*.*")}
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("corpus --temperature -1 --out c", "--temperature must be 0 or more"),
+        ("oracle eval o --seed -1 --out e", "--seed must be 0 or more"),
+        ("probe c --out .", "is a folder"),
+        ("paragraph-decoding --test-documents 1", "2 or more"),
+        ("demo --model cut", "Cannot load the model"),
+    ],
+)
+def test_a_mistake_is_one_message(command, message, folder_of, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    weights = shutil.copytree(folder_of("llama"), tmp_path / "cut") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-99])
+    with pytest.raises(SystemExit, match=message):
+        main(command.split())

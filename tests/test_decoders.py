@@ -1,7 +1,7 @@
 import pytest
 import tiny
 import torch
-from reference import Reference
+from reference import Fixed, Reference
 
 import parascope_tl as pt
 from parascope_tl.analysis.comparison import decode_all
@@ -102,3 +102,14 @@ def test_missing_sites_are_captured_and_decodings_are_remembered(llama, corpus, 
 def test_regenerating_near_the_end_of_the_context(llama):
     acts = llama.capture(llama.read("Hi", "9" * 480 + "\n\nThe sea."), [])
     assert [len(samples) for samples in Regenerated(llama).decode(acts, samples=2, max_tokens=30)] == [2, 2]
+
+
+@pytest.mark.parametrize("guesses", [["one", "two"], [["one"]], [["one"], []], [[1], [2]]])
+def test_guesses_of_another_shape_are_refused(llama, guesses):
+    with pytest.raises(pt.ParascopeError, match="a list of texts for each of the 2 rows"):
+        Fixed(guesses).decode(llama.capture([[5], [6]], at=-1))
+
+
+def test_an_autoencoders_model_takes_the_type_of_the_studied_one(trained, folder_of):
+    other = pt.Scope.load(folder_of("qwen3"), device="cpu", dtype="float16")
+    assert LoraAutoencoder.load(trained.folder / "autoencoder", other).adapter.scope.dtype == torch.float16

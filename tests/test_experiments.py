@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 import scipy.stats
 import torch
+from reference import Fixed
 
 import parascope_tl as pt
 from parascope_tl.analysis import transplant
@@ -20,7 +21,8 @@ from parascope_tl.analysis.model_sweep import Sizes, model_sweep
 from parascope_tl.analysis.outline import PROBE, SAME, SECOND, UNRELATED, outline_study
 from parascope_tl.analysis.probe_weights import weight_norms
 from parascope_tl.analysis.temporal import temporal_scan
-from parascope_tl.analysis.topic_pairs import TopicPair
+from parascope_tl.analysis.topic_pairs import TopicPair, write_in_turn, write_pairs
+from parascope_tl.analysis.transplant import plan_transplant
 from parascope_tl.cli import main
 from parascope_tl.data.chat import ChatModel
 from parascope_tl.decoders.autoencoder import Autoencoder
@@ -229,3 +231,28 @@ def test_the_script_runs_quickly(name, flags, figure, asker, trained, embedder, 
 def test_a_decoder_that_needs_training_says_so():
     with pytest.raises(SystemExit, match="Give --trained"):
         main(["temporal", "--decoder", "tae"])
+
+
+SHORT_PAIR = TopicPair("tea", "jazz", paragraph_a="Hot.", paragraph_b="Cool.")
+
+
+@pytest.mark.parametrize("experiment", [pt.layer_scrub, plan_transplant])
+def test_a_site_outside_the_layers_gets_no_depth(llama, embedder, experiment):
+    with pytest.raises(pt.ParascopeError, match="is in no layer"):
+        experiment(
+            llama,
+            [SHORT_PAIR],
+            decoder=Fixed(sites=["blocks.1.hook_resid_post", "ln_final.hook_out"]),
+            embedder=embedder,
+        )
+
+
+def test_norms_need_sites_of_one_width(llama):
+    origin = Origin(llama.identity, ["blocks.0.attn.hook_z", "blocks.0.mlp.hook_post"], "", "", 0.1)
+    with pytest.raises(pt.ParascopeError, match="one width"):
+        weight_norms(pt.Probe(32 + 64, 3, None, origin))
+
+
+@pytest.mark.parametrize("write", [write_pairs, write_in_turn])
+def test_a_base_models_prompt_does_not_run_into_the_text(llama, write):
+    assert all(own.prompt.endswith(".\n\n") for own in write(llama, [SHORT_PAIR], 4, chat=False)[0])

@@ -16,6 +16,7 @@ from parascope_tl.cli import main
 from parascope_tl.oracle import trainer, training, vectors
 from parascope_tl.oracle.evaluation import evaluate
 from parascope_tl.oracle.questions import Drill, training_questions
+from parascope_tl.oracle.sources import load_tasks
 from parascope_tl.oracle.tasks import Task
 from parascope_tl.oracle.trainer import Training
 from parascope_tl.oracle.training import Lora, train_oracle
@@ -150,3 +151,17 @@ def test_oracle_parascope_learns_to_write_each_rows_own_paragraph(corpus, llama,
     assert guesses == trained.decode(acts, temperature=0, max_tokens=4)
     right = [truth.text.startswith(guess) for truth, (guess,) in zip(acts.paragraphs, guesses, strict=True) if guess]
     assert sum(right) > 0.7 * len(acts)
+
+
+def test_training_that_ran_out_of_memory_can_be_corrected_in_its_folder(asker, tmp_path, monkeypatch):
+    questions, loss = training_questions(asker.codec, load_tasks(), texts=2), trainer.answer_loss
+
+    def short_of_memory(adapter, batch, *args):
+        if len(batch) > 12:
+            raise torch.OutOfMemoryError
+        return loss(adapter, batch, *args)
+
+    monkeypatch.setattr(trainer, "answer_loss", short_of_memory)
+    with pytest.raises(pt.ParascopeError, match="Lower batch_size"):
+        train_oracle(asker, questions, tmp_path, layers=1)
+    assert train_oracle(asker, questions, tmp_path, layers=1, training=trainer.Training(batch_size=2)).config.record

@@ -116,3 +116,15 @@ def test_a_probe_refuses_other_models_sites_encoders_and_truncation(corpus, embe
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(pt.ParascopeError, match=r"probe\.safetensors is truncated"):
         pt.Probe.load(path)
+
+
+def test_an_encoder_that_changes_under_its_name(corpus, embedder):
+    def encoder(sign):
+        embed = lambda texts: type(own := embedder.embed(texts))(sign * own.vectors, own.truncated)  # noqa: E731
+        return SimpleNamespace(name="my-encoder", embed=embed)
+
+    before, after = (pt.fit_probe(corpus, encoder(sign), penalties=[1.0]) for sign in (1, -1))
+    acts = corpus.take("test")
+    torch.testing.assert_close(after.predict(acts), -before.predict(acts))
+    with pytest.raises(pt.ParascopeError, match="before the encoder my-encoder changed"):
+        pt.TAE(before, SimpleNamespace(encoder=encoder(-1)))

@@ -10,8 +10,10 @@ import tiny
 import torch
 from safetensors.torch import save_file
 from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer.modules import StaticEmbedding
 from transformers import RemBertConfig, RemBertForSequenceClassification
 
+import parascope_tl as pt
 from parascope_tl.analysis.results import paired_differences
 from parascope_tl.scoring.bleurt import Bleurt
 from parascope_tl.scoring.planning import cosine_and_specificity, lookahead
@@ -113,3 +115,23 @@ def test_bleurt_loads_the_published_layout(tmp_path):
             plain(torch.tensor([first + second]), token_type_ids=segments).logits.item(), abs=1e-4
         )
     assert list(scores.bleurt_truncated) == [False, False, True]
+
+
+def test_a_static_embedder(llama, tmp_path):
+    torch.manual_seed(0)
+    model = SentenceTransformer(modules=[StaticEmbedding(llama.tokenizer.backend_tokenizer, embedding_dim=8)])
+    model.save(str(tmp_path))
+    found = pt.Embedder(str(tmp_path), "cpu").cosine(["The sea"], ["Trucks"])
+    assert found.cosine[0] == pytest.approx(float(model.similarity(*model.encode(["The sea", "Trucks"]))), abs=1e-5)
+
+
+def test_specificity_keeps_each_models_documents_apart(embedder):
+    tables = [
+        pd.DataFrame({"paragraph": [0, 1], "reference": story, "candidate": story[0], "model": name})
+        for name, story in tiny.STORIES.items()
+    ]
+    table = pd.concat(tables, ignore_index=True).assign(document=0, tokens=30)
+    assert list(cosine_and_specificity(table, embedder).chance.dropna()) == [0.5] * len(tables)
+    assert list(cosine_and_specificity(table, embedder).specific.dropna()) == [1] * len(tables)
+    with pytest.raises(pt.ParascopeError, match="several references"):
+        cosine_and_specificity(table.drop(columns="model"), embedder)
