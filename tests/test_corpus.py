@@ -17,13 +17,6 @@ PROMPTS = [f"Topic {number}" for number in range(10)]
 SMALL = {"max_tokens": 12, "shard_size": 4, "temperature": 1.0}
 
 
-def test_built_in_prompts_are_many_varied_and_seeded():
-    prompts = list(builtin_prompts(12_000))
-    assert len(set(prompts)) == 12_000
-    assert len({word for prompt in prompts for word in prompt.split()}) > 1000
-    assert list(builtin_prompts(5)) == prompts[:5] != list(builtin_prompts(5, seed=1))
-
-
 def test_a_corpus_holds_what_write_and_capture_give(scope, tmp_path):
     corpus = pt.write_corpus(scope, PROMPTS, tmp_path, **SMALL)
     documents = scope.write(PROMPTS, max_tokens=12, temperature=1.0)

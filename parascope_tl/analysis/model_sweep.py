@@ -10,8 +10,9 @@ from typing import Any
 import pandas as pd
 
 from .. import defaults
-from ..data.corpus import Corpus, prompts_for_splits
+from ..data.corpus import Corpus
 from ..data.corpus_writer import write_corpus
+from ..data.writing_prompts import prompts_for_splits
 from ..decoders.autoencoder import Autoencoder
 from ..decoders.base import Decoder
 from ..decoders.continuation import Continuation

@@ -2,13 +2,11 @@
 
 import hashlib
 import json
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from ..defaults import TEST_SHARE, VALIDATION_SHARE
 from ..errors import ParascopeError
 from ..files.cache import digest
 from ..files.formats import Format
@@ -16,7 +14,6 @@ from ..hooks.activations import Activations
 from ..hooks.identity import ModelIdentity, require_sites
 from ..text.boundaries import BoundaryRule
 from ..text.documents import Document
-from .writing_prompts import builtin_prompts
 
 FORMAT = Format("corpus", 1)
 Split = Literal["train", "validation", "test"]
@@ -26,20 +23,9 @@ def shard_path(folder: Path, shard: int, suffix: str) -> Path:
     return folder / f"shard-{shard:05d}{suffix}"
 
 
-def _split_of(key: str, test: float, validation: float) -> Split:
+def split_of_key(key: str, test: float, validation: float) -> Split:
     place = int.from_bytes(hashlib.sha256(key.encode()).digest()[:8]) / 2**64
     return "test" if place < test else "validation" if place < test + validation else "train"
-
-
-def prompts_for_splits(train: int, test: int, seed: int = 0) -> list[str]:
-    """Built-in prompts that the default shares split into these counts, with an eighth of `train` to validate."""
-    left, chosen = {"train": train, "validation": -(-train // 8), "test": test}, []
-    prompts = builtin_prompts(sys.maxsize, seed)
-    while any(left.values()):
-        if left[split := _split_of(prompt := next(prompts), TEST_SHARE, VALIDATION_SHARE)]:
-            left[split] -= 1
-            chosen.append(prompt)
-    return chosen
 
 
 def stored_sites(folder: Path) -> list[str]:
@@ -73,7 +59,7 @@ class Corpus:
         return digest([self.model.fingerprint, self.settings])[:16]
 
     def split_of(self, document: Document) -> Split:
-        return _split_of(document.prompt or document.text, self.settings["test"], self.settings["validation"])
+        return split_of_key(document.prompt or document.text, self.settings["test"], self.settings["validation"])
 
     def require_unseen(self, held_out: float, artefact: str) -> None:
         """Splits are ranges of one hash, so a smaller test share means that some test prompts were trained on."""
