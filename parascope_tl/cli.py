@@ -10,26 +10,33 @@ from contextlib import ExitStack, contextmanager, redirect_stdout
 
 import tyro
 
-from .commands.options import COMMANDS, Command, Experiment
+from .commands import Command, Experiment, find_commands
 from .errors import ParascopeError
 
 _PROGRAM = "parascope-tl"
 _PURPOSE = "Read what a language model is about to write from its activations."
+_SECTIONS = ("First steps", "Oracles", "Experiments", "Stages")
 
 
 def main(args: Sequence[str] | None = None) -> None:
     args = list(sys.argv[1:] if args is None else args)
+    commands = find_commands()
     for words in (1, 2):
-        if (name := " ".join(args[:words])) in COMMANDS:
-            return run(COMMANDS[name], args[words:], f"{_PROGRAM} {name}")
-    group = [name for name in COMMANDS if args and name.startswith(f"{args[0]} ")]
+        if (name := " ".join(args[:words])) in commands:
+            return run(commands[name], args[words:], f"{_PROGRAM} {name}")
+    group = [name for name in commands if args and name.startswith(f"{args[0]} ")]
     if not args or args[-1] in ("-h", "--help") or (group and len(args) == 1):
-        print(f"usage: {_PROGRAM} COMMAND [--help]\n\n{_PURPOSE}\n")
-        print("\n".join(f"  {name:<20}{COMMANDS[name].__doc__}" for name in group or COMMANDS))
-        return None
+        return _print_help([commands[name] for name in group or commands])
     given = " ".join(args[: 2 if group else 1])
-    nearest = difflib.get_close_matches(given, COMMANDS, n=1, cutoff=0)[0]
+    nearest = difflib.get_close_matches(given, commands, n=1, cutoff=0)[0]
     sys.exit(f"error: There is no command {given!r}. The nearest is {nearest!r}, and --help lists them all.")
+
+
+def _print_help(commands: Sequence[type[Command]]) -> None:
+    print(f"usage: {_PROGRAM} COMMAND [--help]\n\n{_PURPOSE}")
+    for section in dict.fromkeys([*_SECTIONS, *(command.section for command in commands)]):
+        if lines := [f"  {command.name:<20}{command.__doc__}" for command in commands if command.section == section]:
+            print(f"\n{section}:", *sorted(lines), sep="\n")
 
 
 def run(command: type[Command], args: Sequence[str] | None = None, prog: str | None = None) -> None:
@@ -58,13 +65,13 @@ def _carry_out(options: Command) -> None:
         from . import processes
         from .hardware import reuse_freed_memory
 
-        command = importlib.import_module(f"parascope_tl.commands.{options.module}")
+        importlib.import_module("parascope_tl.scope")
 
     reuse_freed_memory()
     with processes.together(getattr(options, "device", None)), ExitStack() as stack:
         if processes.rank():
             stack.enter_context(redirect_stdout(stack.enter_context(open(os.devnull, "w"))))
-        command.run(options)
+        options.execute()
 
 
 @contextmanager

@@ -53,11 +53,23 @@ def test_a_folder_with_other_results_or_a_live_run_is_refused(flags, tmp_path):
     assert (tmp_path / "out/results.csv").read_text() == before
 
 
-def test_help_does_not_load_torch():
-    code = "import sys, parascope_tl.cli as c\ntry: c.main(['demo', '--help'])\nfinally: print('torch' in sys.modules)"
-    output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert "--quick" in output
-    assert output.strip().endswith("False")
+PARSE_EVERY_COMMAND = """
+import contextlib, sys
+from parascope_tl.cli import find_commands, main
+main(["--help"])
+for name in find_commands():
+    for flag in ("--help", "--no-such-flag"):
+        with contextlib.suppress(SystemExit):
+            main([*name.split(), flag])
+print(sorted({"torch", "pandas", "numpy", "transformers", "matplotlib"} & set(sys.modules)))
+"""
+
+
+def test_help_and_a_wrong_flag_load_no_heavy_library():
+    done = subprocess.run([sys.executable, "-c", PARSE_EVERY_COMMAND], capture_output=True, text=True, check=True)
+    assert "--quick" in done.stdout
+    assert "--no-such-flag" in done.stderr
+    assert done.stdout.splitlines()[-1] == "[]"
 
 
 def test_score_keeps_the_other_columns_and_summarises_each_method(embedder, tmp_path, capsys):

@@ -7,9 +7,10 @@ import pytest
 import tyro
 from nbclient import NotebookClient
 
-from parascope_tl.commands.options import COMMANDS
+from parascope_tl.commands import find_commands
 from parascope_tl.defaults import MODEL, SMALL_MODEL
 
+COMMANDS = find_commands()
 ROOT = Path(__file__).parent.parent
 MANUAL = {
     str(path.relative_to(ROOT)): path.read_text(encoding="utf-8")
@@ -37,7 +38,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 def test_every_command_in_the_manual_parses_and_every_command_is_in_it():
     text, scripts = (
         "\n".join(MANUAL.values()).replace("\\\n", " "),
-        {own.module: name for name, own in COMMANDS.items()},
+        {name.replace("-", "_"): name for name in COMMANDS},
     )
     text = re.sub(r"python experiments/(\w+)\.py", lambda match: f"parascope-tl {scripts[match[1]]}", text)
     blocks = "\n".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL))

@@ -1,36 +1,62 @@
 """`parascope-tl autoencoder`."""
 
-from dataclasses import replace
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ..data.corpus import Corpus
-from ..decoders.lora_autoencoder import TRAINING, Design, LoraAutoencoder, train_autoencoder
-from ..decoders.sonar import Sonar
-from ..oracle.trainer import final_loss
-from ..probes.encoders import Encoder
-from ..scoring.cosine import Embedder
-from .common import load_scope
-from .options import AutoencoderSettings, TrainAutoencoder
+from .. import defaults
+from ._base import FromCorpus, Loading, Seeded
 
-
-def run(options: TrainAutoencoder) -> None:
-    make_autoencoder(options, Corpus(options.corpus), options.out)
+if TYPE_CHECKING:
+    from ..data.corpus import Corpus
+    from ..decoders.lora_autoencoder import LoraAutoencoder
 
 
-def make_autoencoder(options: AutoencoderSettings, corpus: Corpus, folder: Path) -> LoraAutoencoder:
-    autoencoder = train_autoencoder(
-        corpus,
-        folder,
-        load_scope(options, options.autoencoder_model),
-        Embedder(options.encoder, options.device),
-        design=Design(tokens=options.autoencoder_tokens),
-        training=replace(TRAINING, epochs=options.autoencoder_epochs, seed=options.seed),
-        paragraphs=options.autoencoder_paragraphs,
-    )
-    record = autoencoder.record
-    print(f"Autoencoder: {folder}, {record['rows']} paragraphs, final loss {final_loss(record):.3f}")
-    return autoencoder
+@dataclass(frozen=True, kw_only=True)
+class AutoencoderSettings(Loading, Seeded):
+    encoder: str = defaults.ENCODER
+    """The built-in autoencoder's sentence-transformers model. It must not be the scoring embedder."""
+    autoencoder_model: str = defaults.SMALL_MODEL
+    """The language model that learns to write embeddings out."""
+    autoencoder_tokens: int = 32
+    """How much of a paragraph it learns to write."""
+    autoencoder_epochs: int = 1
+    """Passes over its training paragraphs."""
+    autoencoder_paragraphs: int = 100_000
+    """The most paragraphs that it trains on."""
+
+    def make_autoencoder(self, corpus: Corpus, folder: Path) -> LoraAutoencoder:
+        from ..decoders.lora_autoencoder import Design, train_autoencoder
+        from ..decoders.oracle_training import TRAINING
+        from ..oracle.trainer import final_loss
+        from ..scoring.cosine import Embedder
+
+        autoencoder = train_autoencoder(
+            corpus,
+            folder,
+            self.load_scope(self.autoencoder_model),
+            Embedder(self.encoder, self.device),
+            design=Design(tokens=self.autoencoder_tokens),
+            training=replace(TRAINING, epochs=self.autoencoder_epochs, seed=self.seed),
+            paragraphs=self.autoencoder_paragraphs,
+        )
+        record = autoencoder.record
+        print(f"Autoencoder: {folder}, {record['rows']} paragraphs, final loss {final_loss(record):.3f}")
+        return autoencoder
 
 
-def load_encoder(name: str, device: str | None) -> Encoder:
-    return Sonar.load(device).encoder if name.casefold() == "sonar" else Embedder(name, device)
+@dataclass(frozen=True, kw_only=True)
+class TrainAutoencoder(AutoencoderSettings, FromCorpus):
+    """Train the built-in text autoencoder on a corpus. Run it again to resume."""
+
+    out: Path
+    """The autoencoder's folder."""
+
+    name = "autoencoder"
+
+    def run(self) -> None:
+        from ..data.corpus import Corpus
+
+        self.make_autoencoder(Corpus(self.corpus), self.out)

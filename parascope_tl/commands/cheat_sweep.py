@@ -1,36 +1,60 @@
-"""`parascope-tl cheat-sweep` and experiments/cheat_sweep.py."""
+"""`parascope-tl cheat-sweep`."""
 
-from ..analysis.cheat_curve import cheat_sweep
-from ..analysis.paragraphs import held_out_rows
-from ..data.writing_prompts import builtin_prompts
-from ..decoders.baselines import AutoDecoded
-from ..decoders.trained import Trained
+from dataclasses import dataclass
+from typing import ClassVar
+
+from .. import defaults
 from ..errors import require_positive
-from ..scoring.planning import MIN_TOKENS
-from ..viz.report import Report
-from .choosing import load_decoding
-from .common import sampling_of
-from .options import CheatSweep
-from .results_report import scores_by_method
-from .run_folder import experiment
+from ._base import Experiment, Results
+from ._decoding import Decoding
 
 
-def run(options: CheatSweep) -> None:
-    require_positive(documents=options.documents, cheats=min(options.cheats, default=0))
-    sampling, trained = sampling_of(options), Trained(options.trained) if options.trained else None
-    with experiment(options) as output:
-        scope, decoder, embedder = load_decoding(options)
+@dataclass(frozen=True, kw_only=True)
+class CheatSweep(Decoding, Experiment):
+    """How the score grows with the number of true tokens that the blank prompt is given."""
+
+    documents: int = 160
+    """Held-out documents: from --trained if it is given, and otherwise written now."""
+    document_tokens: int = defaults.DOCUMENT_TOKENS
+    """The longest document that is written now."""
+    cheats: tuple[int, ...] = defaults.CHEAT_CURVE
+    """The values of k."""
+    max_tokens: int = 128
+    """The longest continuation."""
+
+    name = "cheat-sweep"
+    quick_defaults: ClassVar = {
+        "model": defaults.SMALL_MODEL,
+        "documents": 3,
+        "document_tokens": 64,
+        "cheats": (1, 5, 20),
+        "max_tokens": 12,
+    }
+
+    def run(self) -> Results:
+        from ..analysis.cheat_curve import cheat_sweep
+        from ..analysis.paragraphs import held_out_rows
+        from ..data.writing_prompts import builtin_prompts
+        from ..decoders.baselines import AutoDecoded
+        from ..decoders.trained import Trained
+        from ..scoring.planning import MIN_TOKENS
+        from ..viz.report import Report
+        from ._results import scores_by_method
+
+        require_positive(documents=self.documents, cheats=min(self.cheats, default=0))
+        sampling, trained = self.sampling_settings(), Trained(self.trained) if self.trained else None
+        scope, decoder, embedder = self.load_decoding()
         decoders = [decoder]
         if trained:
             decoders.append(AutoDecoded(trained.autoencoder(scope)))
-            acts = held_out_rows(scope, trained.corpus, decoders, options.documents)
+            acts = held_out_rows(scope, trained.corpus, decoders, self.documents)
         else:
             prompts, writing = (
-                list(builtin_prompts(options.documents, options.seed)),
-                sampling | {"max_tokens": options.document_tokens},
+                list(builtin_prompts(self.documents, self.seed)),
+                sampling | {"max_tokens": self.document_tokens},
             )
-            acts = scope.write_and_capture(prompts, decoders[0].sites, chat=options.chat, **writing)[1]
-        curve = cheat_sweep(scope, acts, options.cheats, decoders=decoders, embedder=embedder, **sampling)
+            acts = scope.write_and_capture(prompts, decoders[0].sites, chat=self.chat, **writing)[1]
+        curve = cheat_sweep(scope, acts, self.cheats, decoders=decoders, embedder=embedder, **sampling)
         print(curve)
         report = Report(f"How many true tokens is a decoder of {scope.identity.name} worth?")
         report.section(
@@ -41,4 +65,4 @@ def run(options: CheatSweep) -> None:
         )
         report.figure("cheat", curve.plot(), "Bands are 95% intervals that resample documents.")
         report.table(scores_by_method(curve.scores))
-        output.finish(scope, report, curve.scores, curve.samples)
+        return Results(report, curve.scores, curve.samples, scope)

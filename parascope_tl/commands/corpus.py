@@ -1,21 +1,105 @@
 """`parascope-tl corpus`."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
-from .. import processes
-from ..data.corpus import Corpus
-from ..data.corpus_writer import Source, write_corpus
-from ..data.prompts import read_prompts, read_texts, set_apart
+from .. import defaults
 from ..errors import ParascopeError
-from ..files.cache import digest
-from ..hooks.hook_points import probe_sites
-from ..scope import Scope
-from .common import load_scope
-from .options import CorpusSettings, MakeCorpus
-from .prompts import check_prompt_settings, make_prompts, write_prompts
+from ._base import Studying
+from .prompts import PromptSettings
+
+if TYPE_CHECKING:
+    from ..data.corpus import Corpus
+    from ..data.corpus_writer import Source
+    from ..scope import Scope
+
+
+@dataclass(frozen=True, kw_only=True)
+class CorpusSettings(PromptSettings, Studying):
+    texts: Path | None = None
+    """Capture from texts that you have: a table with `text` and, if there is one, `prompt`."""
+    document_tokens: int = defaults.DOCUMENT_TOKENS
+    """The longest document that the model writes."""
+    boundary: Literal["paragraph", "sentence"] = "paragraph"
+    """The unit to decode."""
+    sites: tuple[str, ...] = ()
+    """Hook points or patterns to store. By default attention and MLP outputs of the last 3/7 of the layers."""
+    keep_stream: bool = False
+    """Also store the whole residual stream."""
+    test: float = defaults.TEST_SHARE
+    """The share of documents held out for the results."""
+    validation: float = defaults.VALIDATION_SHARE
+    """The share of documents on which the ridge penalty is chosen."""
+    shard_size: int = 256
+    """Documents in a shard, which is the most that a stopped run loses."""
+
+    def corpus_sources(self, folder: Path) -> Iterable[Source]:
+        """The prompts or texts, checked to the last row before any model is loaded."""
+        from .. import processes
+        from ..data.prompts import read_prompts, read_texts, set_apart
+        from ..files.cache import digest
+
+        self.check_prompt_settings()
+        if texts := self.texts:
+            if self.prompts or self.writer:
+                raise ParascopeError("--texts already has its prompts, so drop --prompts and --writer.")
+            if texts.suffix.lower() in (".txt", ""):
+                raise ParascopeError(f"The lines of {texts} cannot hold paragraphs. Use a table with a `text` column.")
+            sources = _Rereadable(
+                lambda: ((set_apart(own, self.chat), text) for own, text in islice(read_texts(texts), self.documents))
+            )
+        elif self.writer:
+            # Written once: a request that fails now and works on a restart must not change the corpus.
+            passages = list(islice(read_texts(self.passages), self.documents)) if self.passages else None
+            origin = [self.writer, passages, self.dataset, self.documents]
+            written = folder / f"prompts-{digest(origin)[:8]}.jsonl"
+            is_written = written.exists()
+            processes.wait()
+            if not is_written:
+                self.write_prompts(written)
+            sources = _Rereadable(lambda: read_prompts(written))
+        else:
+            sources = _Rereadable(lambda: self.make_prompts(folder))
+        print(f"{sum(1 for _ in sources)} documents")
+        return sources
+
+    def make_corpus(self, scope: Scope, sources: Iterable[Source], folder: Path, also: Sequence[str] = ()) -> Corpus:
+        from ..data.corpus_writer import write_corpus
+        from ..hooks.hook_points import probe_sites
+
+        sites = scope.sites(self.sites) if self.sites else probe_sites(scope.hook_points)
+        return write_corpus(
+            scope,
+            sources,
+            folder,
+            sites=sites + (scope.sites() if self.keep_stream else []) + list(also),
+            chat=self.chat,
+            max_tokens=self.document_tokens,
+            temperature=self.temperature,
+            seed=self.seed,
+            test=self.test,
+            validation=self.validation,
+            shard_size=self.shard_size,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MakeCorpus(CorpusSettings):
+    """Write documents and store the activations at their boundaries. Run it again to resume."""
+
+    out: Path
+    """The corpus folder."""
+
+    name = "corpus"
+
+    def run(self) -> None:
+        sources = self.corpus_sources(self.out)
+        print(self.make_corpus(self.load_scope(self.model, self.boundary), sources, self.out))
 
 
 @dataclass(frozen=True)
@@ -26,54 +110,3 @@ class _Rereadable:
 
     def __iter__(self) -> Iterator[Source]:
         return self.read()
-
-
-def run(options: MakeCorpus) -> None:
-    sources = corpus_sources(options, options.out)
-    print(make_corpus(options, load_scope(options, options.model, options.boundary), sources, options.out))
-
-
-def corpus_sources(options: CorpusSettings, folder: Path) -> Iterable[Source]:
-    """The prompts or texts, checked to the last row before any model is loaded."""
-    check_prompt_settings(options)
-    if texts := options.texts:
-        if options.prompts or options.writer:
-            raise ParascopeError("--texts already has its prompts, so drop --prompts and --writer.")
-        if texts.suffix.lower() in (".txt", ""):
-            raise ParascopeError(f"The lines of {texts} cannot hold paragraphs. Use a table with a `text` column.")
-        sources = _Rereadable(
-            lambda: ((set_apart(own, options.chat), text) for own, text in islice(read_texts(texts), options.documents))
-        )
-    elif options.writer:
-        # Written once: a request that fails now and works on a restart must not change the corpus.
-        passages = list(islice(read_texts(options.passages), options.documents)) if options.passages else None
-        origin = [options.writer, passages, options.dataset, options.documents]
-        written = folder / f"prompts-{digest(origin)[:8]}.jsonl"
-        is_written = written.exists()
-        processes.wait()
-        if not is_written:
-            write_prompts(options, written)
-        sources = _Rereadable(lambda: read_prompts(written))
-    else:
-        sources = _Rereadable(lambda: make_prompts(options, folder))
-    print(f"{sum(1 for _ in sources)} documents")
-    return sources
-
-
-def make_corpus(
-    options: CorpusSettings, scope: Scope, sources: Iterable[Source], folder: Path, also: Sequence[str] = ()
-) -> Corpus:
-    sites = scope.sites(options.sites) if options.sites else probe_sites(scope.hook_points)
-    return write_corpus(
-        scope,
-        sources,
-        folder,
-        sites=sites + (scope.sites() if options.keep_stream else []) + list(also),
-        chat=options.chat,
-        max_tokens=options.document_tokens,
-        temperature=options.temperature,
-        seed=options.seed,
-        test=options.test,
-        validation=options.validation,
-        shard_size=options.shard_size,
-    )

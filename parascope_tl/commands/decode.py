@@ -1,63 +1,102 @@
 """`parascope-tl decode`."""
 
+from __future__ import annotations
+
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import pandas as pd
-
-from ..analysis.comparison import decode_all
-from ..analysis.paragraphs import Remembered, held_out_rows, standard_decoders, with_shuffled
-from ..data.corpus import Corpus
-from ..decoders.oracle import OracleParaScope
+from .. import defaults
 from ..errors import ParascopeError, require_positive
-from ..files.atomic import write_json_lines
-from ..files.cache import Cache
-from ..probes.probe import Probe
-from ..scope import Scope
-from .common import cache_beside, load_scope, open_autoencoder, records, require_json_lines
-from .options import Decode, DecodeSettings
-from .stages import Stages
+from ._base import Command, FromCorpus, Loading, Seeded, cache_beside, require_json_lines
+from .train import Stages
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from ..scope import Scope
 
 
-def run(options: Decode) -> None:
-    require_json_lines(options.out)
-    check_decode_settings(options)
-    corpus, probes = Corpus(options.corpus), (Probe.load(options.probe), Probe.load(options.context_probe))
-    scope = load_scope(options, options.model or corpus.model.name, corpus.boundary)
-    autoencoder = open_autoencoder(options, options.autoencoder, scope)
-    oracle = OracleParaScope.load(scope, options.oracle) if options.oracle else None
-    stages = Stages(corpus, autoencoder, probes, oracle)
-    decoded = decode_held_out(options, scope, stages, options.seed, cache_beside(options.out))
-    write_json_lines(options.out, records(decoded.assign(encoder=autoencoder.encoder.name)))
-    print(f"Decodings: {options.out}")
+@dataclass(frozen=True, kw_only=True)
+class DecodeSettings(Command):
+    test_documents: int = defaults.TEST_DOCUMENTS
+    """The most held-out documents to decode."""
+    samples: int = 1
+    """Decodings of each paragraph by each method."""
+    max_tokens: int = 128
+    """The longest decoding."""
+    cheats: tuple[int, ...] = defaults.CHEATS
+    """The k of each cheat-k baseline."""
+
+    def check_decode_settings(self) -> None:
+        require_positive(test_documents=self.test_documents, samples=self.samples, max_tokens=self.max_tokens)
+        if self.test_documents == 1:
+            raise ParascopeError("--test-documents must be 2 or more, because the shuffled control needs another.")
+        require_positive(cheats=min(self.cheats, default=None))
+
+    def decode_held_out(self, scope: Scope, stages: Stages, seed: int, cache: Path) -> pd.DataFrame:
+        from ..analysis.comparison import decode_all
+        from ..analysis.paragraphs import Remembered, held_out_rows, standard_decoders, with_shuffled
+        from ..decoders.oracle import OracleParaScope
+        from ..files.cache import Cache
+
+        corpus, probes, autoencoder, oracle = stages.corpus, stages.probes, stages.autoencoder, stages.oracle
+        if oracle:
+            corpus.require_unseen(oracle.held_out, "The oracle")
+        for probe in probes:
+            probe.require_testable_on(corpus)
+        corpus.require_unseen(autoencoder.held_out, "The autoencoder")
+        decoders = standard_decoders(scope, *probes, autoencoder, self.cheats, oracle)
+        acts = held_out_rows(scope, corpus, decoders, self.test_documents)
+        made_from = [corpus.digest, repr(scope), [probe.origin for probe in probes], autoencoder.identity]
+        with_oracle = [*made_from, oracle.slots.design, oracle.record] if oracle else None
+        remembered = [
+            Remembered(own, Cache(cache), with_oracle if own.name.startswith(OracleParaScope.name) else made_from)
+            for own in decoders
+        ]
+        return decode_all(
+            with_shuffled(remembered),
+            acts,
+            samples=self.samples,
+            max_tokens=self.max_tokens,
+            temperature=corpus.settings["sampling"]["temperature"],
+            seed=seed,
+        )
 
 
-def check_decode_settings(options: DecodeSettings) -> None:
-    require_positive(test_documents=options.test_documents, samples=options.samples, max_tokens=options.max_tokens)
-    if options.test_documents == 1:
-        raise ParascopeError("--test-documents must be 2 or more, because the shuffled control needs another.")
-    require_positive(cheats=min(options.cheats, default=None))
+@dataclass(frozen=True, kw_only=True)
+class Decode(DecodeSettings, Loading, Seeded, FromCorpus):
+    """Guess a corpus's held-out paragraphs with every decoder, baseline and control."""
 
+    probe: Path
+    """The probe on activations."""
+    context_probe: Path
+    """The probe fitted with --context-only."""
+    autoencoder: str
+    """The built-in autoencoder's folder, or `sonar`."""
+    out: Path
+    """The JSON Lines file to write."""
+    oracle: Path | None = None
+    """The folder of an Oracle ParaScope, which then joins the methods."""
+    model: str | None = None
+    """Where the corpus's model is, if it has moved."""
 
-def decode_held_out(options: DecodeSettings, scope: Scope, stages: Stages, seed: int, cache: Path) -> pd.DataFrame:
-    corpus, probes, autoencoder, oracle = stages.corpus, stages.probes, stages.autoencoder, stages.oracle
-    if oracle:
-        corpus.require_unseen(oracle.held_out, "The oracle")
-    for probe in probes:
-        probe.require_testable_on(corpus)
-    corpus.require_unseen(autoencoder.held_out, "The autoencoder")
-    decoders = standard_decoders(scope, *probes, autoencoder, options.cheats, oracle)
-    acts = held_out_rows(scope, corpus, decoders, options.test_documents)
-    made_from = [corpus.digest, repr(scope), [probe.origin for probe in probes], autoencoder.identity]
-    with_oracle = [*made_from, oracle.slots.design, oracle.record] if oracle else None
-    remembered = [
-        Remembered(own, Cache(cache), with_oracle if own.name.startswith(OracleParaScope.name) else made_from)
-        for own in decoders
-    ]
-    return decode_all(
-        with_shuffled(remembered),
-        acts,
-        samples=options.samples,
-        max_tokens=options.max_tokens,
-        temperature=corpus.settings["sampling"]["temperature"],
-        seed=seed,
-    )
+    name = "decode"
+
+    def run(self) -> None:
+        from ..data.corpus import Corpus
+        from ..decoders.oracle import OracleParaScope
+        from ..files.atomic import write_json_lines
+        from ..probes.probe import Probe
+        from ._output import records
+
+        require_json_lines(self.out)
+        self.check_decode_settings()
+        corpus, probes = Corpus(self.corpus), (Probe.load(self.probe), Probe.load(self.context_probe))
+        scope = self.load_scope(self.model or corpus.model.name, corpus.boundary)
+        autoencoder = self.open_autoencoder(self.autoencoder, scope)
+        oracle = OracleParaScope.load(scope, self.oracle) if self.oracle else None
+        stages = Stages(corpus, autoencoder, probes, oracle)
+        decoded = self.decode_held_out(scope, stages, self.seed, cache_beside(self.out))
+        write_json_lines(self.out, records(decoded.assign(encoder=autoencoder.encoder.name)))
+        print(f"Decodings: {self.out}")

@@ -1,24 +1,22 @@
 """`parascope-tl demo`."""
 
+from __future__ import annotations
+
+from dataclasses import dataclass
 from math import ceil
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
-import pandas as pd
-
-from ..analysis.comparison import decode_all
-from ..analysis.scrub import layer_scrub
-from ..decoders.baselines import Blind
-from ..decoders.continuation import Continuation, FirstTokenOnly
+from .. import defaults
 from ..errors import require_positive
-from ..scoring.cosine import Embedder
-from ..scoring.statistics import summarise
-from ..text.documents import Document
-from ..viz import plots
-from ..viz.report import Report
-from .common import load_scope
+from ._base import Experiment, Results
 from .layer_scrub import describe_scrub
-from .options import Demo
-from .run_folder import experiment
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from ..text.documents import Document
+    from ..viz.report import Report
+
 
 _PROMPTS = [
     f"Write three short paragraphs of two sentences each: one on {first}, one on {second}, and one on {third}."
@@ -31,29 +29,58 @@ _PROMPTS = [
 ]
 
 
-def run(options: Demo) -> None:
-    require_positive(samples=options.samples, max_tokens=options.max_tokens, scrub_depths=options.scrub_depths)
-    shared: dict[str, Any] = {"temperature": options.temperature, "seed": options.seed}
-    decoding: dict[str, Any] = shared | {"samples": options.samples, "max_tokens": options.max_tokens}
-    with experiment(options) as output:
-        scope = load_scope(options, options.model)
-        embedder = Embedder(options.embedder, options.device)
+@dataclass(frozen=True, kw_only=True)
+class Demo(Experiment):
+    """Let a model write, and show each paragraph beside what was decoded before it was written."""
+
+    document_tokens: int = 160
+    """The longest document."""
+    samples: int = 3
+    """Decodings of each paragraph and of each hybrid."""
+    max_tokens: int = 24
+    """The longest decoding."""
+    scrub_depths: int = 8
+    """About how many depths the layer scrub visits."""
+
+    name = "demo"
+    section = "First steps"
+    quick_defaults: ClassVar = {
+        "model": defaults.SMALL_MODEL,
+        "document_tokens": 128,
+        "samples": 2,
+        "max_tokens": 16,
+        "scrub_depths": 5,
+    }
+
+    def run(self) -> Results:
+        from ..analysis.comparison import decode_all
+        from ..analysis.scrub import layer_scrub
+        from ..decoders.baselines import Blind
+        from ..decoders.continuation import Continuation, FirstTokenOnly
+        from ..scoring.cosine import Embedder
+        from ..scoring.statistics import summarise
+        from ..viz import plots
+        from ..viz.report import Report
+
+        require_positive(samples=self.samples, max_tokens=self.max_tokens, scrub_depths=self.scrub_depths)
+        shared: dict[str, Any] = {"temperature": self.temperature, "seed": self.seed}
+        decoding: dict[str, Any] = shared | {"samples": self.samples, "max_tokens": self.max_tokens}
+        scope = self.load_scope(self.model)
+        embedder = Embedder(self.embedder, self.device)
         print("1/3 Writing documents")
-        documents, acts = scope.write_and_capture(
-            _PROMPTS, chat=options.chat, max_tokens=options.document_tokens, **shared
-        )
+        documents, acts = scope.write_and_capture(_PROMPTS, chat=self.chat, max_tokens=self.document_tokens, **shared)
         print("2/3 Decoding each paragraph from the token before it")
         samples = decode_all([Continuation(scope), FirstTokenOnly(scope), Blind(scope)], acts, **decoding)
         samples = samples.join(embedder.cosine(list(samples.reference), list(samples.candidate)))
         results = summarise(samples, "cosine", ["method"], groups="document")
         print("3/3 Scrubbing layers")
-        step = ceil(scope.n_layers / options.scrub_depths)
+        step = ceil(scope.n_layers / self.scrub_depths)
         scrub = layer_scrub(
-            scope, embedder=embedder, step=step, reference_tokens=2 * options.max_tokens, chat=options.chat, **decoding
+            scope, embedder=embedder, step=step, reference_tokens=2 * self.max_tokens, chat=self.chat, **decoding
         )
         print(results.round(3).to_string(index=False), scrub, sep="\n\n")
 
-        report = Report(f"What {options.model} is about to write")
+        report = Report(f"What {self.model} is about to write")
         report.section(
             "How much does one token hold?",
             "The model wrote a few documents. At the last token before each paragraph, its residual stream "
@@ -66,10 +93,12 @@ def run(options: Demo) -> None:
         for index, document in enumerate(documents):
             _describe_document(report, document, index, samples[samples.document == index])
         describe_scrub(report, scrub)
-        output.finish(scope, report, results, samples)
+        return Results(report, results, samples, scope)
 
 
 def _describe_document(report: Report, document: Document, index: int, samples: pd.DataFrame) -> None:
+    from ..decoders.continuation import Continuation
+
     report.section(f"Document {index + 1}", document.prompt)
     if samples.empty:
         return

@@ -1,43 +1,84 @@
-"""`parascope-tl layer-scrub` and experiments/layer_scrub.py."""
+"""`parascope-tl layer-scrub`."""
 
-import pandas as pd
+from __future__ import annotations
 
-from ..analysis.scrub import Scrub, layer_scrub
-from ..analysis.topic_pairs import TopicPair, read_pairs
-from ..decoders.continuation import Continuation
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+
+import tyro
+
+from .. import defaults
 from ..errors import require_positive
-from ..scoring.cosine import Embedder
-from ..viz.report import Report
-from .common import load_scope
-from .options import LayerScrub
-from .run_folder import experiment
+from ._base import Experiment, Results
+
+if TYPE_CHECKING:
+    from ..analysis.scrub import Scrub
+    from ..viz.report import Report
 
 
-def run(options: LayerScrub) -> None:
-    require_positive(samples=options.samples, max_tokens=options.max_tokens, slots=options.slots, step=options.step)
-    pairs = [TopicPair(*topics) for topics in options.pair] + (read_pairs(options.pairs) if options.pairs else [])
-    with experiment(options) as output:
-        scope = load_scope(options, options.model)
+@dataclass(frozen=True, kw_only=True)
+class LayerScrub(Experiment):
+    """Find the depth at which a boundary's residual stream sets the next paragraph's topic."""
+
+    pair: Annotated[tuple[tuple[str, str], ...], tyro.conf.UseAppendAction, tyro.conf.arg(metavar="A B")] = ()
+    """Two topics; repeat the flag for more pairs. By default the paper's pair."""
+    pairs: Path | None = None
+    """A table with the columns topic_a and topic_b."""
+    samples: int = 12
+    """Decodings of each hybrid. The paper has 100."""
+    max_tokens: int = 32
+    """The longest decoding. The paper has 128."""
+    reference_tokens: int = 64
+    """The longest true paragraph."""
+    mode: Literal["states", "sublayers"] = "states"
+    """Mix residual states, or attention and MLP outputs."""
+    slots: int = 1
+    """How many blank positions get the donor."""
+    step: int = 1
+    """Visit every n-th depth."""
+
+    name = "layer-scrub"
+    quick_defaults: ClassVar = {
+        "model": defaults.SMALL_MODEL,
+        "samples": 4,
+        "max_tokens": 16,
+        "reference_tokens": 32,
+        "step": 2,
+    }
+
+    def run(self) -> Results:
+        from ..analysis.scrub import layer_scrub
+        from ..analysis.topic_pairs import TopicPair, read_pairs
+        from ..decoders.continuation import Continuation
+        from ..scoring.cosine import Embedder
+        from ..viz.report import Report
+
+        require_positive(samples=self.samples, max_tokens=self.max_tokens, slots=self.slots, step=self.step)
+        pairs = [TopicPair(*topics) for topics in self.pair] + (read_pairs(self.pairs) if self.pairs else [])
+        scope = self.load_scope(self.model)
         scrub = layer_scrub(
             scope,
             pairs or [TopicPair()],
-            decoder=Continuation(scope, mode=options.mode, slots=options.slots),
-            embedder=Embedder(options.embedder, options.device),
-            step=options.step,
-            reference_tokens=options.reference_tokens,
-            chat=options.chat,
-            samples=options.samples,
-            max_tokens=options.max_tokens,
-            temperature=options.temperature,
-            seed=options.seed,
+            decoder=Continuation(scope, mode=self.mode, slots=self.slots),
+            embedder=Embedder(self.embedder, self.device),
+            step=self.step,
+            reference_tokens=self.reference_tokens,
+            chat=self.chat,
+            samples=self.samples,
+            max_tokens=self.max_tokens,
+            temperature=self.temperature,
+            seed=self.seed,
         )
         print(scrub)
-        report = Report(f"Layer scrub of {options.model}")
+        report = Report(f"Layer scrub of {self.model}")
         describe_scrub(report, scrub)
-        output.finish(scope, report, scrub.curve.merge(scrub.switches), scrub.samples)
+        return Results(report, scrub.curve.merge(scrub.switches), scrub.samples, scope)
 
 
 def describe_scrub(report: Report, scrub: Scrub) -> None:
+    import pandas as pd
+
     report.section(
         "At which depth is the next topic set?",
         "Two prompts share their first paragraph and ask for different second ones. At the token before the "

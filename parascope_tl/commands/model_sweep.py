@@ -1,35 +1,66 @@
-"""`parascope-tl model-sweep` and experiments/model_sweep.py."""
+"""`parascope-tl model-sweep`."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
-from ..analysis.model_sweep import Sizes, model_sweep
-from ..decoders.trained import AUTOENCODER
-from ..scoring.cosine import Embedder, require_independent
-from ..viz.report import Report, with_intervals
-from .autoencoder import make_autoencoder
-from .common import load_scope, open_autoencoder, sampling_of
-from .options import ModelSweep
-from .run_folder import experiment
+import tyro
+
+from .. import defaults
+from ._base import Experiment, Results
+from .autoencoder import AutoencoderSettings
 
 
-def run(options: ModelSweep) -> None:
-    sizes, sampling = (
-        Sizes(options.train_documents, options.test_documents, options.document_tokens),
-        sampling_of(options),
-    )
-    with experiment(options) as output:
-        embedder = Embedder(options.embedder, options.device)
-        given = open_autoencoder(options, options.autoencoder) if options.autoencoder else None
-        require_independent(embedder.name, given.encoder.name if given else options.encoder)
-        autoencoder: Any = given or (lambda _, corpus: make_autoencoder(options, corpus, output.folder / AUTOENCODER))
+@dataclass(frozen=True, kw_only=True)
+class ModelSweep(Experiment, AutoencoderSettings):
+    """The results table for several models, one in memory at a time. Run it again to resume."""
+
+    model: tyro.conf.Suppress[str] = ""
+    models: tuple[str, ...] = (defaults.SMALL_MODEL, defaults.MEDIUM_MODEL, defaults.MODEL)
+    """Hugging Face names or folders."""
+    autoencoder: str | None = None
+    """The one autoencoder for all: a folder, or `sonar`. By default one is trained on the first model's corpus."""
+    train_documents: int = defaults.TRAIN_DOCUMENTS
+    """That each model writes for its probes. An eighth as many more choose the ridge penalty."""
+    test_documents: int = defaults.TEST_DOCUMENTS
+    """That each model writes to be decoded."""
+    document_tokens: int = defaults.DOCUMENT_TOKENS
+    """The longest document."""
+    max_tokens: int = 128
+    """The longest decoding."""
+
+    name = "model-sweep"
+    may_change = ("models", "device")
+    quick_defaults: ClassVar = {
+        "models": (defaults.SMALL_MODEL,),
+        "train_documents": 6,
+        "test_documents": 3,
+        "document_tokens": 64,
+        "autoencoder_tokens": 8,
+        "max_tokens": 8,
+    }
+
+    def run(self) -> Results:
+        from ..analysis.model_sweep import Sizes, model_sweep
+        from ..decoders.trained import AUTOENCODER
+        from ..scoring.cosine import Embedder, require_independent
+        from ..viz.report import Report, with_intervals
+
+        sizes, sampling = (
+            Sizes(self.train_documents, self.test_documents, self.document_tokens),
+            self.sampling_settings(),
+        )
+        embedder = Embedder(self.embedder, self.device)
+        given = self.open_autoencoder(self.autoencoder) if self.autoencoder else None
+        require_independent(embedder.name, given.encoder.name if given else self.encoder)
+        autoencoder: Any = given or (lambda _, corpus: self.make_autoencoder(corpus, self.folder / AUTOENCODER))
         sweep = model_sweep(
-            options.models,
-            output.folder,
+            self.models,
+            self.folder,
             autoencoder,
             embedder=embedder,
             sizes=sizes,
-            load=lambda model: load_scope(options, model),
-            chat=options.chat,
+            load=lambda model: self.load_scope(model),
+            chat=self.chat,
             **sampling,
         )
         print(sweep)
@@ -45,4 +76,4 @@ def run(options: ModelSweep) -> None:
             report.text({"specific": "Specificity:", "chance": "Specificity by chance:"}.get(score, "Cosine:"))
             cells = own.assign(cell=with_intervals(own)).set_index(["method", "model"]).cell
             report.table(cells.unstack(sort=False).reset_index())
-        output.finish(None, report, scores, sweep.samples)
+        return Results(report, scores, sweep.samples)

@@ -1,35 +1,82 @@
 """`parascope-tl oracle ask`."""
 
-import pandas as pd
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import tyro
 
 from ..errors import ParascopeError, require_positive
-from ..oracle.asking import Oracle, base_model_of
-from ..oracle.questions import as_user_turn
-from .common import load_scope, print_table
-from .options import OracleAsk, UsingOracle
+from ._base import print_table
+from .oracle_train import OracleModel
+
+if TYPE_CHECKING:
+    from ..oracle.asking import Oracle
 
 
-def run(options: OracleAsk) -> None:
-    require_positive(last=options.last, samples=options.samples, max_tokens=options.max_tokens)
-    if not options.text or not options.question or not all(map(str.strip, options.text)):
-        raise ParascopeError("Give at least one --text and one --question that are not blank.")
-    oracle = load_oracle(options)
-    codec = oracle.target.codec
-    inputs = [as_user_turn(codec, text) if options.chat else codec.encode(text) for text in options.text]
-    end = -len(codec.user_ending) if options.chat else 0
-    acts = oracle.target.capture(inputs, oracle.sites, at=list(range(end - options.last, end)))
-    writing = {"max_tokens": options.max_tokens, "seed": options.seed}
-    if options.candidates:
-        table = oracle.probabilities(acts, options.question, options.candidates).reset_index(allow_duplicates=True)
-    elif options.samples > 1:
-        table = oracle.confidence(acts, options.question, options.samples, **writing).reset_index()
-    else:
-        table = oracle.ask_all(acts, options.question, **writing).drop(columns="sample")
-    texts = pd.Series([options.text[row] for row in table.iloc[:, 0]], name="text").str[:40]
-    print_table(pd.concat([texts, table.iloc[:, 1:]], axis="columns"))
+@dataclass(frozen=True, kw_only=True)
+class UsingOracle(OracleModel):
+    oracle: tyro.conf.Positional[str]
+    """The oracle: a folder or a Hugging Face name."""
+    model: str = ""
+    """The base model. By default the one that the oracle names."""
+    target: str | None = None
+    """A fine-tune of the base model to read instead."""
+    layers: tuple[int, ...] | None = None
+    """The layer indices, if the oracle records none or has several sets."""
+    base_name: str | None = None
+    """The hub name of --model, if that is a folder with another name."""
+
+    def load_oracle(self) -> Oracle:
+        from ..oracle.asking import Oracle, base_model_of
+
+        scope = self.load_scope(self.model or base_model_of(self.oracle))
+        target = self.load_scope(self.target) if self.target else None
+        return Oracle.load(scope, self.oracle, layers=self.layers, target=target, base_name=self.base_name)
 
 
-def load_oracle(options: UsingOracle) -> Oracle:
-    scope = load_scope(options, options.model or base_model_of(options.oracle))
-    target = load_scope(options, options.target) if options.target else None
-    return Oracle.load(scope, options.oracle, layers=options.layers, target=target, base_name=options.base_name)
+@dataclass(frozen=True, kw_only=True)
+class OracleAsk(UsingOracle):
+    """Ask an oracle about a text's activations."""
+
+    text: tuple[str, ...]
+    """What the target reads. Give several to ask about each."""
+    question: tuple[str, ...]
+    """One or more."""
+    last: int = 1
+    """How many of a text's last tokens the oracle gets."""
+    chat: bool = True
+    """Read each text as a user's turn."""
+    candidates: tuple[str, ...] = ()
+    """Give the probability of each of these answers, such as Yes No, and write none."""
+    samples: int = 1
+    """Above 1, take the questions as paraphrases, and give the commonest answer with its agreement."""
+    max_tokens: int = 32
+    """The longest answer."""
+
+    name = "oracle ask"
+    section = "Oracles"
+
+    def run(self) -> None:
+        import pandas as pd
+
+        from ..oracle.questions import as_user_turn
+
+        require_positive(last=self.last, samples=self.samples, max_tokens=self.max_tokens)
+        if not self.text or not self.question or not all(map(str.strip, self.text)):
+            raise ParascopeError("Give at least one --text and one --question that are not blank.")
+        oracle = self.load_oracle()
+        codec = oracle.target.codec
+        inputs = [as_user_turn(codec, text) if self.chat else codec.encode(text) for text in self.text]
+        end = -len(codec.user_ending) if self.chat else 0
+        acts = oracle.target.capture(inputs, oracle.sites, at=list(range(end - self.last, end)))
+        writing = {"max_tokens": self.max_tokens, "seed": self.seed}
+        if self.candidates:
+            table = oracle.probabilities(acts, self.question, self.candidates).reset_index(allow_duplicates=True)
+        elif self.samples > 1:
+            table = oracle.confidence(acts, self.question, self.samples, **writing).reset_index()
+        else:
+            table = oracle.ask_all(acts, self.question, **writing).drop(columns="sample")
+        texts = pd.Series([self.text[row] for row in table.iloc[:, 0]], name="text").str[:40]
+        print_table(pd.concat([texts, table.iloc[:, 1:]], axis="columns"))

@@ -1,26 +1,51 @@
 """`parascope-tl oracle eval`."""
 
-from ..oracle.evaluation import Evaluation, evaluate, readable
-from ..oracle.sources import BUILTIN, load_tasks
-from ..viz.report import Report
-from .options import OracleEval
-from .oracle_ask import load_oracle
-from .run_folder import experiment
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ._base import Reporting, Results
+from .oracle_ask import UsingOracle
+from .oracle_train import TaskSettings
+
+if TYPE_CHECKING:
+    from ..oracle.evaluation import Evaluation
+    from ..viz.report import Report
 
 
-def run(options: OracleEval) -> None:
-    tasks = load_tasks(options.tasks or BUILTIN, options.held_out)
-    with experiment(options) as output:
-        oracle = load_oracle(options)
-        sizes = {"texts": options.texts, "probe_texts": options.probe_texts, "seed": options.seed}
-        evaluation = evaluate(oracle, tasks, baselines=options.baselines, **sizes)
+@dataclass(frozen=True, kw_only=True)
+class OracleEval(Reporting, UsingOracle, TaskSettings):
+    """Test an oracle on yes/no questions, beside shuffled activations, a probe and the model reading the text."""
+
+    texts: int = 250
+    """The most test texts of each task."""
+    probe_texts: int = 1000
+    """The most training texts of each task's linear probe."""
+    baselines: bool = True
+    """Also run the probe, and the model reading the text."""
+
+    name = "oracle eval"
+    section = "Oracles"
+
+    def run(self) -> Results:
+        from ..oracle.evaluation import evaluate
+        from ..oracle.sources import BUILTIN, load_tasks
+        from ..viz.report import Report
+
+        tasks = load_tasks(self.tasks or BUILTIN, self.held_out)
+        oracle = self.load_oracle()
+        sizes = {"texts": self.texts, "probe_texts": self.probe_texts, "seed": self.seed}
+        evaluation = evaluate(oracle, tasks, baselines=self.baselines, **sizes)
         print(evaluation)
-        report = Report(f"The oracle {options.oracle} on yes/no questions")
+        report = Report(f"The oracle {self.oracle} on yes/no questions")
         describe_evaluation(report, evaluation)
-        output.finish(oracle.target, report, evaluation.by_task, evaluation.answers)
+        return Results(report, evaluation.by_task, evaluation.answers, oracle.target)
 
 
 def describe_evaluation(report: Report, evaluation: Evaluation) -> None:
+    from ..oracle.evaluation import readable
+
     report.section(
         "Over all tasks",
         "An oracle gets the activations at a text's last token and answers yes/no questions in up to three "

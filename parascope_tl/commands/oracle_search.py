@@ -1,35 +1,51 @@
-"""`parascope-tl oracle-search` and experiments/oracle_search.py."""
+"""`parascope-tl oracle-search`."""
 
-from ..analysis.oracle_search import BASE, search_designs
-from ..analysis.results import paired_differences
-from ..decoders.oracle import OracleDesign
-from ..scoring.cosine import Embedder
-from ..scoring.statistics import summarise
-from ..viz import plots
-from ..viz.report import Report, with_intervals
-from .choosing import load_model_of, open_trained
-from .common import print_table
-from .options import OracleSearch
-from .run_folder import experiment
+from dataclasses import dataclass
+from typing import ClassVar
+
+from .. import defaults
+from ._base import Results, print_table
+from ._decoding import FromTrained, load_model_of
 
 
-def run(options: OracleSearch) -> None:
-    with experiment(options) as output:
-        trained = open_trained(options, output.folder)
-        scope = load_model_of(trained, options)
+@dataclass(frozen=True, kw_only=True)
+class OracleSearch(FromTrained):
+    """Compare designs of Oracle ParaScope on validation documents. Run it again to resume."""
+
+    paragraphs: int = 2000
+    """Training paragraphs for each design."""
+    documents: int | None = None
+    """The most validation documents."""
+    tokens: int = 24
+    """How much of a paragraph each learns, and writes."""
+
+    name = "oracle-search"
+    quick_defaults: ClassVar = {"model": defaults.SMALL_MODEL, "paragraphs": 4, "documents": 2, "tokens": 4}
+
+    def run(self) -> Results:
+        from ..analysis.oracle_search import BASE, search_designs
+        from ..analysis.results import paired_differences
+        from ..decoders.oracle import OracleDesign
+        from ..scoring.cosine import Embedder
+        from ..scoring.statistics import summarise
+        from ..viz import plots
+        from ..viz.report import Report, with_intervals
+
+        trained = self.open_trained()
+        scope = load_model_of(trained, self)
         samples = search_designs(
             scope,
             trained.corpus,
             trained.probe,
             trained.autoencoder(scope),
-            Embedder(options.embedder, options.device),
-            output.folder,
-            base=OracleDesign(wary=True, tokens=options.tokens),
-            paragraphs=options.paragraphs,
-            documents=options.documents,
-            max_tokens=options.tokens,
-            temperature=options.temperature,
-            seed=options.seed,
+            Embedder(self.embedder, self.device),
+            self.folder,
+            base=OracleDesign(wary=True, tokens=self.tokens),
+            paragraphs=self.paragraphs,
+            documents=self.documents,
+            max_tokens=self.tokens,
+            temperature=self.temperature,
+            seed=self.seed,
         )
         results, gains = (
             summarise(samples, "cosine", ["method"], "document"),
@@ -41,9 +57,9 @@ def run(options: OracleSearch) -> None:
         report = Report(f"Designs of Oracle ParaScope for {scope.identity.name}")
         report.section(
             "On validation documents",
-            f"Each design differs from the base in one thing, and trains on {options.paragraphs} paragraphs. "
+            f"Each design differs from the base in one thing, and trains on {self.paragraphs} paragraphs. "
             "The difference is from the base, paragraph by paragraph.",
         )
         report.figure("designs", plots.violins(samples, "method", ["cosine"], [results]), "Each design's cosine.")
         report.table(table)
-        output.finish(scope, report, results, samples)
+        return Results(report, results, samples, scope)

@@ -1,47 +1,78 @@
-"""`parascope-tl outline` and experiments/outline.py."""
+"""`parascope-tl outline`."""
 
-import pandas as pd
+from dataclasses import dataclass
+from typing import ClassVar
 
-from ..analysis.outline import SAME, UNRELATED, outline_study
-from ..data.chat import require_safe_server
+from .. import defaults
 from ..errors import require_positive
-from ..scoring.cosine import Embedder, require_independent
-from ..scoring.judge import Judge
-from ..scoring.rubrics import OUTLINE_RUBRIC
-from ..viz.report import Report, with_intervals
-from .chatting import load_chat
-from .choosing import open_trained
-from .common import open_autoencoder
-from .options import Outline
-from .results_report import describe_judge
-from .run_folder import experiment
+from ._base import Chatting, Results
+from ._decoding import FromTrained
 
 _EXAMPLES = 3
 
 
-def run(options: Outline) -> None:
-    require_safe_server(options.server, options.key_variable)
-    require_positive(judged_documents=options.judged_documents)
-    with experiment(options) as output:
-        trained, cache = open_trained(options, output.folder), output.folder / ".cache"
+@dataclass(frozen=True, kw_only=True)
+class Outline(FromTrained, Chatting):
+    """Predict a whole document's outline from the prompt's last token. Run it again to resume."""
+
+    outliner: str = defaults.MODEL
+    """The chat model whose outlines are the truth."""
+    second_outliner: str = defaults.MEDIUM_MODEL
+    """Another, whose agreement with the first is the ceiling."""
+    judge: str | None = None
+    """A chat model that scores each row on the outline rubric."""
+    judged_documents: int | None = None
+    """How many of the test documents it scores. By default all."""
+    train_documents: int = defaults.TRAIN_DOCUMENTS
+    """Outlined for the probe. An eighth as many more choose the ridge penalty."""
+    test_documents: int = defaults.TEST_DOCUMENTS
+    """Outlined to be decoded."""
+    outline_tokens: int = 64
+    """The longest outline."""
+
+    name = "outline"
+    may_change = ("judge", "judged_documents", "server", "key_variable", "concurrency", "device")
+    quick_defaults: ClassVar = {
+        "model": defaults.SMALL_MODEL,
+        "outliner": defaults.SMALL_MODEL,
+        "second_outliner": defaults.MEDIUM_MODEL,
+        "train_documents": 6,
+        "test_documents": 2,
+        "outline_tokens": 32,
+    }
+
+    def run(self) -> Results:
+        import pandas as pd
+
+        from ..analysis.outline import SAME, UNRELATED, outline_study
+        from ..data.chat import require_safe_server
+        from ..scoring.cosine import Embedder, require_independent
+        from ..scoring.judge import Judge
+        from ..scoring.rubrics import OUTLINE_RUBRIC
+        from ..viz.report import Report, with_intervals
+        from ._results import describe_judge
+
+        require_safe_server(self.server, self.key_variable)
+        require_positive(judged_documents=self.judged_documents)
+        trained, cache = self.open_trained(), self.folder / ".cache"
         autoencoder, embedder = (
-            open_autoencoder(options, trained.autoencoder_name),
-            Embedder(options.embedder, options.device),
+            self.open_autoencoder(trained.autoencoder_name),
+            Embedder(self.embedder, self.device),
         )
         require_independent(embedder.name, autoencoder.encoder.name)
-        names = filter(None, [options.outliner, options.second_outliner, options.judge])
-        chats = {name: load_chat(options, name, cache) for name in dict.fromkeys(names)}
+        names = filter(None, [self.outliner, self.second_outliner, self.judge])
+        chats = {name: self.load_chat(name, cache) for name in dict.fromkeys(names)}
         study = outline_study(
             trained.corpus,
             autoencoder,
-            chats[options.outliner],
-            chats[options.second_outliner],
+            chats[self.outliner],
+            chats[self.second_outliner],
             embedder=embedder,
-            train_documents=options.train_documents,
-            test_documents=options.test_documents,
-            outline_tokens=options.outline_tokens,
-            temperature=options.temperature,
-            seed=options.seed,
+            train_documents=self.train_documents,
+            test_documents=self.test_documents,
+            outline_tokens=self.outline_tokens,
+            temperature=self.temperature,
+            seed=self.seed,
         )
         print(study)
         report, samples, scores = (
@@ -51,19 +82,19 @@ def run(options: Outline) -> None:
         )
         report.section(
             "Is the outline there before the text?",
-            f"{options.outliner} outlines each document. A probe maps the activations at the prompt's last token to "
+            f"{self.outliner} outlines each document. A probe maps the activations at the prompt's last token to "
             "the outline's embedding, and the autoencoder writes that out. The prompt already names the topics, so "
-            f"it is the control to beat. The ceiling is {options.second_outliner}, which reads the whole document. "
+            f"it is the control to beat. The ceiling is {self.second_outliner}, which reads the whole document. "
             f"{study.failed} documents were left out for want of an outline.",
         )
         report.figure("outline", study.plot(), "Cosine with the first outliner's outline.")
         report.table(scores.assign(cosine=with_intervals(scores))[["method", "n", "cosine"]])
-        if options.judge:
-            judged = study.judged(Judge(chats[options.judge], OUTLINE_RUBRIC), options.judged_documents)
+        if self.judge:
+            judged = study.judged(Judge(chats[self.judge], OUTLINE_RUBRIC), self.judged_documents)
             describe_judge(report, judged, OUTLINE_RUBRIC)
             report.text(f"A judge is worth trusting only if it rates {SAME} at the top and {UNRELATED} at the bottom.")
             samples = samples.join(judged.filter(like="judge_"))
         report.section("Examples")
         for _, own in list(samples.groupby("document", sort=False))[:_EXAMPLES]:
             report.table(pd.DataFrame({"method": own.method, "cosine": own.cosine, "outline": own.candidate}))
-        output.finish(None, report, scores, samples)
+        return Results(report, scores, samples)

@@ -1,45 +1,72 @@
-"""`parascope-tl paragraph-decoding` and experiments/paragraph_decoding.py."""
+"""`parascope-tl paragraph-decoding`."""
 
-from ..data.chat import require_safe_server
-from ..decoders.lora_autoencoder import LoraAutoencoder
-from ..scoring.cosine import require_independent
-from ..scoring.table import score_table
-from ..viz.report import Report
-from .common import load_scope, open_autoencoder
-from .corpus import corpus_sources
-from .decode import check_decode_settings, decode_held_out
-from .options import ParagraphDecoding
-from .results_report import describe_results
-from .run_folder import experiment
-from .score import load_scorers
-from .stages import train_decoders
+from dataclasses import dataclass
+from typing import ClassVar
+
+from .. import defaults
+from ._base import Experiment, Results
+from .decode import DecodeSettings
+from .score import ScoreSettings
+from .train import TrainSettings
 
 
-def run(options: ParagraphDecoding) -> None:
-    require_safe_server(options.server, options.key_variable)
-    check_decode_settings(options)
-    with experiment(options) as output:
-        folder = output.folder
-        sources = corpus_sources(options, folder / "corpus")
+@dataclass(frozen=True, kw_only=True)
+class ParagraphDecoding(Experiment, TrainSettings, DecodeSettings, ScoreSettings):
+    """Run every stage from prompts to the paper's results table. Run it again to resume."""
+
+    autoencoder: str | None = None
+    """A trained autoencoder's folder, or `sonar` (non-commercial weights). By default one is trained."""
+    oracle: bool = True
+    """Train Oracle ParaScope, and add it to the table."""
+
+    name = "paragraph-decoding"
+    may_change = ("bleurt", "bleurt_model", "judge", "server", "key_variable", "concurrency", "device")
+    may_change += ("oracle", "oracle_depths", "oracle_tokens", "oracle_epochs", "oracle_paragraphs")  # type: ignore[assignment]
+    quick_defaults: ClassVar = {
+        "model": defaults.SMALL_MODEL,
+        "documents": 14,
+        "document_tokens": 96,
+        "test": 0.3,
+        "validation": 0.2,
+        "test_documents": 3,
+        "autoencoder_tokens": 12,
+        "oracle_tokens": 8,
+        "oracle_paragraphs": 8,
+        "max_tokens": 12,
+        "cheats": (5,),
+    }
+
+    def run(self) -> Results:
+        from ..data.chat import require_safe_server
+        from ..decoders.lora_autoencoder import LoraAutoencoder
+        from ..scoring.cosine import require_independent
+        from ..scoring.table import score_table
+        from ..viz.report import Report
+        from ._results import describe_results
+
+        require_safe_server(self.server, self.key_variable)
+        self.check_decode_settings()
+        folder = self.folder
+        sources = self.corpus_sources(folder / "corpus")
         # Load what can fail by name now, and not after hours of work.
-        scope = load_scope(options, options.model, options.boundary)
-        embedder, bleurt, judge = load_scorers(options, folder / ".cache")
-        given = open_autoencoder(options, options.autoencoder, scope) if options.autoencoder else None
-        require_independent(embedder.name, given.encoder.name if given else options.encoder)
-        stages = train_decoders(options, scope, sources, folder, given, options.oracle)
+        scope = self.load_scope(self.model, self.boundary)
+        embedder, bleurt, judge = self.load_scorers(folder / ".cache")
+        given = self.open_autoencoder(self.autoencoder, scope) if self.autoencoder else None
+        require_independent(embedder.name, given.encoder.name if given else self.encoder)
+        stages = self.train_decoders(scope, sources, folder, given, self.oracle)
         print("Decoding")
         decoded, autoencoder = (
-            decode_held_out(options, scope, stages, options.seed, folder / ".cache"),
+            self.decode_held_out(scope, stages, self.seed, folder / ".cache"),
             stages.autoencoder,
         )
         print("Scoring")
         scored = decoded.join(score_table(decoded, embedder, bleurt, judge, specificity=True))
-        report = Report(f"Decoding the next paragraph of {options.model}")
+        report = Report(f"Decoding the next paragraph of {self.model}")
         if isinstance(autoencoder, LoraAutoencoder):
             report.text(
                 f"TAE, the context probe and auto-decoded write at most {autoencoder.design.tokens} tokens, which is "
                 "all that the autoencoder was taught. "
-                + f"The oracle writes at most {2 * options.oracle_tokens}. " * options.oracle
-                + f"No method writes more than {options.max_tokens}."
+                + f"The oracle writes at most {2 * self.oracle_tokens}. " * self.oracle
+                + f"No method writes more than {self.max_tokens}."
             )
-        output.finish(scope, report, describe_results(report, scored), scored)
+        return Results(report, describe_results(report, scored), scored, scope)

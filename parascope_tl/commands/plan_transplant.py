@@ -1,25 +1,46 @@
-"""`parascope-tl plan-transplant` and experiments/plan_transplant.py."""
+"""`parascope-tl plan-transplant`."""
 
-from ..analysis.transplant import plan_transplant
-from ..viz.report import Report, with_intervals
-from .choosing import choose_pairs, load_decoding, uses_chat
-from .common import sampling_of
-from .options import PlanTransplant
-from .run_folder import experiment
+from dataclasses import dataclass
+from typing import ClassVar
+
+from .. import defaults
+from ._base import Results
+from ._decoding import Decoding, OnPairs
 
 
-def run(options: PlanTransplant) -> None:
-    pairs, sampling = choose_pairs(options), sampling_of(options)
-    with experiment(options) as output:
-        scope, decoder, embedder = load_decoding(options)
+@dataclass(frozen=True, kw_only=True)
+class PlanTransplant(Decoding, OnPairs):
+    """Put one boundary's activations into another's real context, and see which paragraph follows."""
+
+    ranges: int = 4
+    """Into how many ranges the layers are cut. All of them together are tried too."""
+    samples: int = 8
+    """Paragraphs written after each transplant."""
+
+    name = "plan-transplant"
+    quick_defaults: ClassVar = {
+        "model": defaults.SMALL_MODEL,
+        "pair_count": 2,
+        "ranges": 2,
+        "samples": 2,
+        "max_tokens": 12,
+        "reference_tokens": 24,
+    }
+
+    def run(self) -> Results:
+        from ..analysis.transplant import plan_transplant
+        from ..viz.report import Report, with_intervals
+
+        pairs, sampling = self.choose_pairs(), self.sampling_settings()
+        scope, decoder, embedder = self.load_decoding()
         result = plan_transplant(
             scope,
             pairs,
             decoder=decoder,
             embedder=embedder,
-            ranges=options.ranges,
-            reference_tokens=options.reference_tokens,
-            chat=uses_chat(options),
+            ranges=self.ranges,
+            reference_tokens=self.reference_tokens,
+            chat=self.uses_chat(),
             **sampling,
         )
         print(result)
@@ -38,4 +59,4 @@ def run(options: PlanTransplant) -> None:
         )
         first = result.samples.query("pair == 0 and side == 0").drop_duplicates(["layers", "condition"])
         report.table(first[["layers", "condition", "text"]])
-        output.finish(scope, report, effects, result.samples)
+        return Results(report, effects, result.samples, scope)

@@ -1,30 +1,66 @@
 """`parascope-tl probe`."""
 
+from __future__ import annotations
+
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
-from ..data.corpus import Corpus
-from ..files.atomic import require_not_folder
-from ..probes.encoders import Encoder
-from ..probes.fitting import fit_probe, measure_probe
-from ..probes.probe import Probe
-from .autoencoder import load_encoder
-from .options import FitProbe, ProbeSettings
+from .. import defaults
+from ._base import FromCorpus, Seeded
 
-
-def run(options: FitProbe) -> None:
-    require_not_folder(options.out)
-    corpus = Corpus(options.corpus)
-    sites = corpus.take("train", 1).select(options.sites).sites if options.sites else None
-    encoder = load_encoder(options.encoder, options.device)
-    make_probe(options, corpus, encoder, [] if options.context_only else sites, options.out)
+if TYPE_CHECKING:
+    from ..data.corpus import Corpus
+    from ..probes.encoders import Encoder
+    from ..probes.probe import Probe
 
 
-def make_probe(options: ProbeSettings, corpus: Corpus, encoder: Encoder, sites: list[str] | None, path: Path) -> Probe:
-    probe = fit_probe(corpus, encoder, sites=sites, solver=options.solver, device=options.device, seed=options.seed)
-    probe.save(path)
-    figures = probe.origin.fit | (measure_probe(probe, corpus, encoder) if corpus.settings["test"] else {})
-    shown = (
-        f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}" for name, value in figures.items()
-    )
-    print(f"Probe: {path}, {', '.join(shown)}")
-    return probe
+@dataclass(frozen=True, kw_only=True)
+class ProbeSettings(Seeded):
+    solver: Literal["ridge", "adam", "mlp"] = "ridge"
+    """Ridge with a validated penalty, or the paper's Adam recipe for a linear map or an MLP."""
+
+    def make_probe(self, corpus: Corpus, encoder: Encoder, sites: list[str] | None, path: Path) -> Probe:
+        from ..probes.fitting import fit_probe, measure_probe
+
+        probe = fit_probe(corpus, encoder, sites=sites, solver=self.solver, device=self.device, seed=self.seed)
+        probe.save(path)
+        figures = probe.origin.fit | (measure_probe(probe, corpus, encoder) if corpus.settings["test"] else {})
+        shown = (
+            f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}" for name, value in figures.items()
+        )
+        print(f"Probe: {path}, {', '.join(shown)}")
+        return probe
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitProbe(ProbeSettings, FromCorpus):
+    """Fit a probe from a corpus's activations to its paragraphs' embeddings."""
+
+    out: Path
+    """The safetensors file to write."""
+    encoder: str = defaults.ENCODER
+    """The autoencoder's sentence-transformers model, or `sonar`."""
+    sites: tuple[str, ...] = ()
+    """Names or patterns among the stored sites. By default the attention and MLP outputs, or else all."""
+    context_only: bool = False
+    """Fit the control, on embeddings of the earlier text."""
+
+    name = "probe"
+
+    def run(self) -> None:
+        from ..data.corpus import Corpus
+        from ..files.atomic import require_not_folder
+
+        require_not_folder(self.out)
+        corpus = Corpus(self.corpus)
+        sites = corpus.take("train", 1).select(self.sites).sites if self.sites else None
+        encoder = load_encoder(self.encoder, self.device)
+        self.make_probe(corpus, encoder, [] if self.context_only else sites, self.out)
+
+
+def load_encoder(name: str, device: str | None) -> Encoder:
+    from ..decoders.sonar import Sonar
+    from ..scoring.cosine import Embedder
+
+    return Sonar.load(device).encoder if name.casefold() == "sonar" else Embedder(name, device)

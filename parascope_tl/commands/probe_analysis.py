@@ -1,22 +1,39 @@
-"""`parascope-tl probe-analysis` and experiments/probe_analysis.py."""
+"""`parascope-tl probe-analysis`."""
 
-import pandas as pd
+from __future__ import annotations
 
-from ..analysis.agreement import between_methods, between_scores
-from ..analysis.probe_weights import plot_norms, weight_norms
-from ..decoders.tae import TAE
-from ..viz import plots
-from ..viz.report import Report, with_intervals
-from .choosing import open_trained
-from .common import print_table
-from .options import ProbeAnalysis
-from .run_folder import experiment
-from .score_tables import read_scored
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
+
+from .. import defaults
+from ._base import Results, print_table
+from ._decoding import FromTrained
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from ..viz.report import Report
 
 
-def run(options: ProbeAnalysis) -> None:
-    with experiment(options) as output:
-        trained, report = open_trained(options, output.folder), Report("What the probe weighs, and what agrees")
+@dataclass(frozen=True, kw_only=True)
+class ProbeAnalysis(FromTrained):
+    """Which layers the probe weighs, and how methods and scores agree in ranking paragraphs."""
+
+    scores: Path | None = None
+    """Scored decodings. By default the samples.jsonl in --trained."""
+
+    name = "probe-analysis"
+    quick_defaults: ClassVar = {"model": defaults.SMALL_MODEL}
+
+    def run(self) -> Results:
+        import pandas as pd
+
+        from ..analysis.probe_weights import plot_norms, weight_norms
+        from ..viz.report import Report
+        from ._results import read_scored
+
+        trained, report = self.open_trained(), Report("What the probe weighs, and what agrees")
         norms = weight_norms(trained.probe)
         report.section(
             "The probe's weights by layer",
@@ -27,15 +44,22 @@ def run(options: ProbeAnalysis) -> None:
         by_kind = norms.groupby("kind")["mean"].agg(["mean", "std", "min", "max"]).reset_index()
         report.table(by_kind)
         print_table(by_kind)
-        path, taus = options.scores or trained.folder / "samples.jsonl", []
-        if options.scores or path.exists():
+        path, taus = self.scores or trained.folder / "samples.jsonl", []
+        if self.scores or path.exists():
             taus = _describe_agreement(report, read_scored(path))
         else:
             print(f"{trained.folder} has no scored decodings, so nothing is correlated. Give them with --scores.")
-        output.finish(None, report, pd.concat([norms, *taus], ignore_index=True), norms)
+        return Results(report, pd.concat([norms, *taus], ignore_index=True), norms)
 
 
 def _describe_agreement(report: Report, scored: pd.DataFrame) -> list[pd.DataFrame]:
+    import pandas as pd
+
+    from ..analysis.agreement import between_methods, between_scores
+    from ..decoders.tae import TAE
+    from ..viz import plots
+    from ..viz.report import with_intervals
+
     method = TAE.name if TAE.name in set(scored.method) else scored.method.iloc[0]
     methods, scores = between_methods(scored), between_scores(scored, method)
     own = methods[(methods["first"] == method) | (methods.second == method)]

@@ -1,58 +1,83 @@
 """`parascope-tl prompts`."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from ..data.prompts import prompts_from_passages, read_prompts, read_texts, stream_passages
-from ..data.writing_prompts import builtin_prompts
+from .. import defaults
 from ..errors import ParascopeError, require_positive
-from ..files.atomic import write_json_lines
-from .chatting import load_chat
-from .common import cache_beside, require_json_lines
-from .options import Prompts, PromptSettings
+from ._base import Chatting, Seeded, cache_beside, require_json_lines
 
 _DOCUMENTS = 2400
 _CHUNK = 1024
 
 
-def run(options: Prompts) -> None:
-    require_json_lines(options.out)
-    write_prompts(options, options.out)
-    print(f"Prompts: {options.out}")
+@dataclass(frozen=True, kw_only=True)
+class PromptSettings(Chatting, Seeded):
+    documents: int | None = None
+    """How many prompts or texts to take. By default all of a file, and otherwise 2,400."""
+    prompts: Path | None = None
+    """Your prompts: a table with a `prompt` column, or one a line. By default the built-in ones."""
+    writer: str | None = None
+    """A chat model that writes a prompt for each passage."""
+    passages: Path | None = None
+    """The writer's passages: a table with a `text` column."""
+    dataset: str = defaults.PASSAGES
+    """The hub dataset that the writer streams when no passages are given."""
+
+    def write_prompts(self, path: Path) -> None:
+        from ..files.atomic import write_json_lines
+
+        write_json_lines(path, ({"prompt": prompt} for prompt in self.make_prompts(cache_beside(path))))
+
+    def check_prompt_settings(self) -> None:
+        require_positive(documents=self.documents)
+        if not self.writer and (self.passages or self.dataset != PromptSettings.dataset):
+            raise ParascopeError("Passages need a chat model to turn them into prompts. Name one with --writer.")
+        if self.writer and self.prompts:
+            raise ParascopeError("--prompts and --writer both give the prompts. Drop one of them.")
+
+    def make_prompts(self, cache: Path) -> Iterator[str]:
+        from ..data.prompts import read_prompts
+        from ..data.writing_prompts import builtin_prompts
+
+        self.check_prompt_settings()
+        if self.prompts:
+            return islice(read_prompts(self.prompts), self.documents)
+        if self.writer:
+            return self._written_prompts(self.writer, cache)
+        return builtin_prompts(self.documents or _DOCUMENTS, self.seed)
+
+    def _written_prompts(self, writer: str, cache: Path) -> Iterator[str]:
+        from ..data.prompts import prompts_from_passages, read_texts, stream_passages
+
+        if self.passages:
+            passages = islice((text for _, text in read_texts(self.passages)), self.documents)
+        else:
+            passages = islice(stream_passages(self.dataset), self.documents or _DOCUMENTS)
+        chat, asked, written = self.load_chat(writer, cache), 0, 0
+        while chunk := list(islice(passages, _CHUNK)):
+            prompts = [prompt for prompt in prompts_from_passages(chat, chunk) if prompt]
+            asked, written = asked + len(chunk), written + len(prompts)
+            yield from prompts
+        if not written:
+            raise ParascopeError(
+                f"{writer} gave no prompt for any of {asked} passages. Check it, or use a larger model."
+            )
+        print(f"{writer} wrote {written} prompts, and failed on {asked - written} passages.")
 
 
-def write_prompts(options: PromptSettings, path: Path) -> None:
-    write_json_lines(path, ({"prompt": prompt} for prompt in make_prompts(options, cache_beside(path))))
+@dataclass(frozen=True, kw_only=True)
+class Prompts(PromptSettings):
+    """Make writing prompts."""
 
+    out: Path
+    """The JSON Lines file to write."""
 
-def check_prompt_settings(options: PromptSettings) -> None:
-    require_positive(documents=options.documents)
-    if not options.writer and (options.passages or options.dataset != PromptSettings.dataset):
-        raise ParascopeError("Passages need a chat model to turn them into prompts. Name one with --writer.")
-    if options.writer and options.prompts:
-        raise ParascopeError("--prompts and --writer both give the prompts. Drop one of them.")
+    name = "prompts"
 
-
-def make_prompts(options: PromptSettings, cache: Path) -> Iterator[str]:
-    check_prompt_settings(options)
-    if options.prompts:
-        return islice(read_prompts(options.prompts), options.documents)
-    if options.writer:
-        return _written_prompts(options, options.writer, cache)
-    return builtin_prompts(options.documents or _DOCUMENTS, options.seed)
-
-
-def _written_prompts(options: PromptSettings, writer: str, cache: Path) -> Iterator[str]:
-    if options.passages:
-        passages = islice((text for _, text in read_texts(options.passages)), options.documents)
-    else:
-        passages = islice(stream_passages(options.dataset), options.documents or _DOCUMENTS)
-    chat, asked, written = load_chat(options, writer, cache), 0, 0
-    while chunk := list(islice(passages, _CHUNK)):
-        prompts = [prompt for prompt in prompts_from_passages(chat, chunk) if prompt]
-        asked, written = asked + len(chunk), written + len(prompts)
-        yield from prompts
-    if not written:
-        raise ParascopeError(f"{writer} gave no prompt for any of {asked} passages. Check it, or use a larger model.")
-    print(f"{writer} wrote {written} prompts, and failed on {asked - written} passages.")
+    def run(self) -> None:
+        require_json_lines(self.out)
+        self.write_prompts(self.out)
+        print(f"Prompts: {self.out}")

@@ -1,25 +1,39 @@
 """`parascope-tl report`."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
+import tyro
+
 from ..errors import ParascopeError
-from ..files.folders import exclusive
-from ..viz.report import Report
-from .options import MakeReport
-from .results_report import describe_results
-from .run_folder import save_report
-from .score_tables import read_scored
+from ._base import Command
 
 _OWN_HEADER = b"rows,score,method,"
 
 
-def run(options: MakeReport) -> None:
-    scored, report = read_scored(options.table), Report("Decoding the next paragraph")
-    if (scored.groupby(["document", "paragraph"]).method.nunique() != scored.method.nunique()).any():
-        raise ParascopeError(f"The methods in {options.table} guess different paragraphs. Keep those that all share.")
-    with exclusive(options.out):
-        _require_only_a_report(options.out)
-        save_report(options.out, report, describe_results(report, scored))
+@dataclass(frozen=True, kw_only=True)
+class MakeReport(Command):
+    """Make the results table and the report from scored decodings."""
+
+    table: tyro.conf.Positional[Path]
+    """The output of `decode`, after `score`."""
+    out: Path
+    """The folder for report.html, results.csv and the figures."""
+
+    name = "report"
+
+    def run(self) -> None:
+        from ..files.folders import exclusive
+        from ..viz.report import Report
+        from ._output import save_report
+        from ._results import describe_results, read_scored
+
+        scored, report = read_scored(self.table), Report("Decoding the next paragraph")
+        if (scored.groupby(["document", "paragraph"]).method.nunique() != scored.method.nunique()).any():
+            raise ParascopeError(f"The methods in {self.table} guess different paragraphs. Keep those that all share.")
+        with exclusive(self.out):
+            _require_only_a_report(self.out)
+            save_report(self.out, report, describe_results(report, scored))
 
 
 def _require_only_a_report(folder: Path) -> None:

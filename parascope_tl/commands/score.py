@@ -1,47 +1,84 @@
 """`parascope-tl score`."""
 
+from __future__ import annotations
+
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import pandas as pd
+import tyro
 
+from .. import defaults
 from ..errors import ParascopeError
-from ..files.atomic import write_json_lines
-from ..scoring.bleurt import Bleurt
-from ..scoring.cosine import Embedder, require_independent
-from ..scoring.judge import Judge
-from ..scoring.statistics import summarise
-from ..scoring.table import score_table
-from ..viz.report import with_intervals
-from .chatting import load_chat
-from .common import cache_beside, records, require_json_lines
-from .options import Score, ScoreSettings
-from .score_tables import PLACE, read_candidates
+from ._base import Chatting, Embedding, cache_beside, require_json_lines
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from ..scoring.bleurt import Bleurt
+    from ..scoring.cosine import Embedder
+    from ..scoring.judge import Judge
 
 
-def run(options: Score) -> None:
-    require_json_lines(options.out)
-    rows = read_candidates(options.table)
-    table = pd.DataFrame(rows)
-    if specificity := set(PLACE) <= set(table):
-        table = pd.DataFrame(read_candidates(options.table, numbers=PLACE))
-    for encoder in table.get("encoder", pd.Series()).dropna().unique():
-        require_independent(options.embedder, str(encoder))
-    scores = score_table(table, *load_scorers(options, cache_beside(options.out)), specificity)
-    # The rows as they were read: a DataFrame would turn whole numbers with gaps into floats.
-    write_json_lines(options.out, (row | own for row, own in zip(rows, records(scores), strict=True)))
-    print(summary(scores.join(table.filter(["method", "document"]))).to_string(index=False))
+@dataclass(frozen=True, kw_only=True)
+class ScoreSettings(Chatting, Embedding):
+    bleurt: bool = False
+    """Also score by BLEURT."""
+    bleurt_model: str = defaults.BLEURT
+    """The BLEURT checkpoint."""
+    judge: str | None = None
+    """A chat model that scores each row on the paper's rubric."""
+
+    def load_scorers(self, cache: Path) -> tuple[Embedder, Bleurt | None, Judge | None]:
+        from ..scoring.bleurt import Bleurt
+        from ..scoring.cosine import Embedder
+        from ..scoring.judge import Judge
+
+        if self.server and not (self.judge or getattr(self, "writer", None)):
+            raise ParascopeError("--server needs the name of a model on it. Give that with --judge.")
+        judge = Judge(self.load_chat(self.judge, cache)) if self.judge else None
+        bleurt = Bleurt(self.bleurt_model, self.device) if self.bleurt else None
+        return Embedder(self.embedder, self.device), bleurt, judge
 
 
-def load_scorers(options: ScoreSettings, cache: Path) -> tuple[Embedder, Bleurt | None, Judge | None]:
-    if options.server and not (options.judge or getattr(options, "writer", None)):
-        raise ParascopeError("--server needs the name of a model on it. Give that with --judge.")
-    judge = Judge(load_chat(options, options.judge, cache)) if options.judge else None
-    bleurt = Bleurt(options.bleurt_model, options.device) if options.bleurt else None
-    return Embedder(options.embedder, options.device), bleurt, judge
+@dataclass(frozen=True, kw_only=True)
+class Score(ScoreSettings):
+    """Score any table that has `reference` and `candidate` columns."""
+
+    table: tyro.conf.Positional[Path]
+    """A CSV, TSV, JSON Lines or Parquet file."""
+    out: Path
+    """The JSON Lines file to write: each row as it was, with its scores."""
+
+    name = "score"
+
+    def run(self) -> None:
+        import pandas as pd
+
+        from ..files.atomic import write_json_lines
+        from ..scoring.cosine import require_independent
+        from ..scoring.table import score_table
+        from ._output import records
+        from ._results import PLACE, read_candidates
+
+        require_json_lines(self.out)
+        rows = read_candidates(self.table)
+        table = pd.DataFrame(rows)
+        if specificity := set(PLACE) <= set(table):
+            table = pd.DataFrame(read_candidates(self.table, numbers=PLACE))
+        for encoder in table.get("encoder", pd.Series()).dropna().unique():
+            require_independent(self.embedder, str(encoder))
+        scores = score_table(table, *self.load_scorers(cache_beside(self.out)), specificity)
+        # The rows as they were read: a DataFrame would turn whole numbers with gaps into floats.
+        write_json_lines(self.out, (row | own for row, own in zip(rows, records(scores), strict=True)))
+        print(summary(scores.join(table.filter(["method", "document"]))).to_string(index=False))
 
 
 def summary(scored: pd.DataFrame) -> pd.DataFrame:
     """For each method, the means with intervals, and the counts of what was cut short or failed."""
+    from ..scoring.statistics import summarise
+    from ..viz.report import with_intervals
+
     scored = scored.assign(method=scored.method.fillna("") if "method" in scored else "all")
     groups = "document" if "document" in scored and scored.document.notna().all() else None
     scored = scored.astype({groups: str}) if groups else scored

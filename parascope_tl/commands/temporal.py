@@ -1,29 +1,54 @@
-"""`parascope-tl temporal` and experiments/temporal.py."""
+"""`parascope-tl temporal`."""
 
-from ..analysis.temporal import temporal_scan
-from ..viz.report import Report, with_intervals
-from .choosing import choose_pairs, load_decoding, uses_chat
-from .common import sampling_of
-from .options import Temporal
-from .run_folder import experiment
+from dataclasses import dataclass
+from typing import ClassVar
+
+from .. import defaults
+from ._base import Results
+from ._decoding import Decoding, OnPairs
 
 _SHOWN = 4
 
 
-def run(options: Temporal) -> None:
-    pairs, sampling = choose_pairs(options), sampling_of(options)
-    with experiment(options) as output:
-        scope, decoder, embedder = load_decoding(options)
+@dataclass(frozen=True, kw_only=True)
+class Temporal(Decoding, OnPairs):
+    """Decode at each token around a boundary, to find when the next paragraph's topic appears."""
+
+    reach: int = 10
+    """How many tokens before and after the boundary."""
+    step: int = 1
+    """Visit every n-th token."""
+    samples: int = 64
+    """Decodings at each token."""
+    replace: bool = False
+    """Put a blank line in place of each token before it is read."""
+
+    name = "temporal"
+    quick_defaults: ClassVar = {
+        "model": defaults.SMALL_MODEL,
+        "pair_count": 2,
+        "reach": 4,
+        "samples": 2,
+        "max_tokens": 12,
+        "reference_tokens": 24,
+    }
+
+    def run(self) -> Results:
+        from ..analysis.temporal import temporal_scan
+        from ..viz.report import Report, with_intervals
+
+        pairs, sampling = self.choose_pairs(), self.sampling_settings()
+        scope, decoder, embedder = self.load_decoding()
         scan = temporal_scan(
             scope,
             pairs,
             decoder=decoder,
             embedder=embedder,
-            reach=options.reach,
-            step=options.step,
-            replace_token=options.replace,
-            reference_tokens=options.reference_tokens,
-            chat=uses_chat(options),
+            reach=self.reach,
+            step=self.step,
+            replace_token=self.replace,
+            reference_tokens=self.reference_tokens,
+            chat=self.uses_chat(),
             **sampling,
         )
         print(scan)
@@ -33,7 +58,7 @@ def run(options: Temporal) -> None:
             "Each document has a paragraph on one topic and then one on another, as its prompt asks. The activations "
             "at each token are decoded, and the text is compared with both paragraphs. Another document's second "
             "paragraph is the control. "
-            + "Here a blank line took each token's place before it was read. " * options.replace
+            + "Here a blank line took each token's place before it was read. " * self.replace
             + f"The embedder cut short {int(scan.samples.truncated.sum())} of {len(scan.samples)} rows.",
         )
         report.figure("temporal", scan.plot(), "Bands are 95% intervals: over pairs, or for one pair over samples.")
@@ -43,4 +68,4 @@ def run(options: Temporal) -> None:
         )
         for pair in range(min(_SHOWN, len(pairs))):
             report.view(scan.show(pair))
-        output.finish(scope, report, scan.curve, scan.samples)
+        return Results(report, scan.curve, scan.samples, scope)

@@ -1,12 +1,19 @@
-"""The paper's results table and figures, from scored decodings, for every report that has them."""
+"""Tables of scored decodings: reading them, also after a spreadsheet has saved them, and reporting on them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
-from ..analysis.results import long_enough, method_scores, paired_differences
+from ..analysis.results import long_enough, method_scores, paired_differences, tokens_shown
 from ..decoders.continuation import Continuation
 from ..decoders.controls import ContextOnly, PreviousParagraph
+from ..errors import ParascopeError
+from ..files.cells import as_it_is, as_name, as_number
+from ..files.tables import Record, read_table
 from ..scoring.judge import score_shares
-from ..scoring.planning import MIN_TOKENS
+from ..scoring.planning import MIN_TOKENS, require_one_truth
 from ..scoring.rubrics import PARAGRAPH_RUBRIC, Rubric
 from ..viz import plots
 from ..viz.report import Report, with_intervals
@@ -17,6 +24,34 @@ _COMPARISONS = [
     ("specific", ContextOnly.name, "Which methods are more specific than the context probe?"),
     ("specific", PreviousParagraph.name, "Which methods are more specific than the previous paragraph?"),
 ]
+PLACE = ["document", "paragraph", "tokens"]
+"""The columns from `decode` that specificity needs."""
+_VERDICTS = [f"judge_{dimension.name}" for dimension in PARAGRAPH_RUBRIC]
+_SCORES = ["cosine", "bleurt", "specific", "chance", *_VERDICTS]
+_OTHERS = ["model", "encoder", "cut", "cosine_truncated", "bleurt_truncated", "judge_failed"]
+
+
+def read_candidates(path: Path, numbers: Sequence[str] = ()) -> list[Record]:
+    converters = dict.fromkeys([*PLACE, *_SCORES, *_OTHERS], as_it_is) | dict.fromkeys(numbers, as_number)
+    return list(read_table(path, ["reference", "candidate"], ["method"], ["candidate"], converters))
+
+
+def read_scored(path: Path) -> pd.DataFrame:
+    converters = dict.fromkeys(_OTHERS, as_it_is) | dict.fromkeys([*PLACE, *_SCORES], as_number) | {"method": _method}
+    required = ["method", "reference", "candidate", *PLACE, "cosine"]
+    table = pd.DataFrame(read_table(path, required, may_be_blank=["candidate"], converters=converters))
+    if "judge_failed" in table and (missing := [name for name in _VERDICTS if name not in table]):
+        raise ParascopeError(f"{path} has judge_failed but no {missing[0]}. Keep all the judge's columns, or none.")
+    require_one_truth(table)
+    return table.astype({name: float for name in _SCORES if name in table})
+
+
+def _method(cell: Any) -> str:
+    """The methods that a report compares others with are known in any letter case."""
+    name = as_name(cell)
+    plain = " ".join(name.casefold().split())
+    is_known = plain in (Continuation.name, ContextOnly.name, PreviousParagraph.name) or tokens_shown(plain) is not None
+    return plain if is_known else name
 
 
 def describe_results(report: Report, scored: pd.DataFrame) -> pd.DataFrame:

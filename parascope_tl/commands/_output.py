@@ -1,7 +1,6 @@
 """An experiment's output folder, which never mixes the results of different settings or inputs."""
 
 import hashlib
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -19,12 +18,15 @@ from ..files.formats import Format
 from ..files.tables import tables_in, write_csv
 from ..scope import Scope
 from ..viz.report import Report
-from .common import records
-from .options import Experiment, OracleEval
 
 FORMAT = Format("run", 1)
 _OUTPUTS = ("results.csv", "samples.jsonl", "report.html")
 _INPUT_OPTIONS = ("pairs", "prompts", "texts", "passages", "tasks", "instructions", "scores")
+
+
+def records(table: pd.DataFrame) -> list[dict[str, Any]]:
+    """Rows for JSON, which has no NaN."""
+    return table.astype(object).where(table.notna(), None).to_dict("records")
 
 
 def save_report(folder: Path, report: Report, results: pd.DataFrame) -> None:
@@ -53,12 +55,8 @@ class Run:
 
 
 @contextmanager
-def experiment(options: Experiment | OracleEval) -> Iterator[Run]:
+def run_folder(folder: Path, settings: dict[str, Any], fixed: dict[str, Any]) -> Iterator[Run]:
     """Hold the output folder. One that has the results of other settings is refused."""
-    settings = json.loads(json.dumps(asdict(options), default=str))
-    del settings["out"]
-    fixed = {name: value for name, value in settings.items() if name not in (*options.may_change, "device_map")}
-    folder = options.out or Path("runs") / f"{options.module}-{digest(fixed)[:6]}"
     config, inputs = folder / "config.json", _hash_inputs(settings)
     with exclusive(folder):
         held = {path.name for path in folder.iterdir()} - {".lock"}
