@@ -84,6 +84,14 @@ def test_each_text_is_run_once_and_a_stopped_run_resumes_exactly(asker, tmp_path
         train_oracle(asker, questions, tmp_path / "whole", layers=1, order="position")
 
 
+def test_one_training_setting_changes_one_thing(asker, tmp_path):
+    questions = training_questions(asker.codec, [TASK], texts=2)
+    train_oracle(asker, questions, tmp_path / "usual", layers=1)
+    train_oracle(asker, questions, tmp_path / "changed", layers=1, training=Training(batch_size=8))
+    usual, changed = (json.loads((tmp_path / name / "job.json").read_text()) for name in ("usual", "changed"))
+    assert changed == usual | {"batch_size": 8}
+
+
 @given(st.lists(st.tuples(st.booleans(), st.integers(0, 4)), min_size=2, max_size=30))
 def test_auroc_equals_scikit_learns(cases):
     truths, scores = zip(*[*cases, (True, 2), (False, 1)], strict=True)

@@ -2,6 +2,7 @@ import peft
 import pytest
 import torch
 from reference import Reference, assert_close, random_tokens, vectors
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import parascope_tl as pt
 from parascope_tl.engine.kernels import fast_kernels
@@ -96,6 +97,13 @@ def test_a_checkpoint_resumes_exactly(llama, tmp_path):
     assert (resumed[2], whole[2]) == (5, 8)
     with pytest.raises(pt.ParascopeError, match="rate is"):
         train(Adapter.create(llama, 4, 8), EXAMPLES, injections, Training(), checkpoint=tmp_path / "whole")
+
+
+def test_the_learning_rate_rises_and_falls_and_no_step_is_wasted(llama):
+    rates = []
+    with register_optimizer_step_pre_hook(lambda optimiser, *_: rates.append(optimiser.param_groups[0]["lr"])):
+        train(Adapter.create(llama, 2, 4), EXAMPLES, injections, Training(epochs=5, rate=0.012, warm_up=0.4))
+    assert rates == pytest.approx([0.006, 0.012, 0.009, 0.006, 0.003])
 
 
 def test_an_adapter_for_another_model_is_refused(llama, folder_of, tmp_path):

@@ -119,6 +119,7 @@ def train_autoencoder(
         "encoder": encoder.name,
         "paragraphs": paragraphs,
     }
+    training = training.with_defaults(batch_size=8, rate=1e-3)
     job |= asdict(design) | asdict(training)
     adapter = Adapter.create(scope, design.rank, 2 * design.rank, seed=training.seed)
     with training_job(folder, FORMAT, job, FILE) as checkpoint:

@@ -39,7 +39,7 @@ def train_paragraph_oracle(
     With a `probe` and the `autoencoder` that it was fitted for, the oracle also gets the probe's reading. If that
     autoencoder writes with this model, training starts from its adapter.
     """
-    folder, design = Path(folder), design or OracleDesign()
+    folder, design, training = Path(folder), design or OracleDesign(), training.with_defaults()
     require_positive(paragraphs=paragraphs)
     corpus.model.require(scope.identity, f"The corpus in {corpus.folder}")
     if bool(probe) != bool(autoencoder):

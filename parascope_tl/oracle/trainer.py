@@ -6,15 +6,17 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import einops
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 from tqdm.auto import tqdm
+from transformers import get_linear_schedule_with_warmup
 
 from .. import processes
 from ..errors import ParascopeError, require_positive
@@ -34,9 +36,10 @@ _LATEST_STEPS = 30
 
 @dataclass(frozen=True)
 class Example:
+    """The ids of a prompt, and of the answer that the loss is on."""
+
     prompt: list[int]
     answer: list[int]
-    """The tokens that the loss is on."""
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.answer)
@@ -44,19 +47,34 @@ class Example:
 
 @dataclass(frozen=True)
 class Training:
-    """AdamW with clipped gradients. The rate rises over the `warm_up` share of the steps, then falls to zero."""
+    """How an adapter is trained: AdamW with clipped gradients, and a linear schedule with warm-up.
+
+    Args:
+        epochs: Passes over the examples.
+        batch_size: Examples in a step, over all processes. None leaves it at the default of what is trained.
+        rate: The peak learning rate. None leaves it at the default of what is trained.
+        warm_up: The share of the steps over which the learning rate rises. It then falls to zero.
+        clip: The largest norm of the gradient.
+        seed: Fixes the adapter's first weights, the batches and dropout.
+    """
 
     epochs: int = 1
-    batch_size: int = 16
-    rate: float = 1e-5
+    batch_size: int | None = None
+    rate: float | None = None
     warm_up: float = 0.1
     clip: float = 1.0
     seed: int = 0
 
     def __post_init__(self) -> None:
         require_positive(epochs=self.epochs, batch_size=self.batch_size)
-        if not self.rate > 0:
+        if self.rate is not None and not self.rate > 0:
             raise ParascopeError(f"The learning rate must be above 0, not {self.rate}.")
+        if not (0 <= self.warm_up <= 1 and self.clip > 0):
+            raise ParascopeError(f"warm_up must be from 0 to 1 and clip above 0, not {self.warm_up} and {self.clip}.")
+
+    def with_defaults(self, *, batch_size: int = 16, rate: float = 5e-4) -> Self:
+        """A copy in which the settings that were left open have these values."""
+        return replace(self, batch_size=self.batch_size or batch_size, rate=self.rate or rate)
 
 
 Injections = Callable[[list[int]], Sequence[Hook]]
@@ -68,7 +86,7 @@ def train(
     examples: Sequence[Example],
     injections: Injections,
     training: Training,
-    also: nn.Module | None = None,
+    projection: nn.Module | None = None,
     checkpoint: Path | None = None,
     checkpoint_every: int = 50,
     *,
@@ -76,7 +94,7 @@ def train(
     before: Callable[[list[int]], None] = lambda batch: None,
     beta2: float = 0.999,
 ) -> dict[str, Any]:
-    """Train the adapter, and `also` if the injected values come from it. Gives the `seconds` and each step's `losses`.
+    """Train the adapter, and a `projection` that makes the injected values. Gives `seconds` and each step's `losses`.
 
     A run resumes from `checkpoint` to exactly the weights that it would have reached. `before` sees each batch first.
     Several processes each take a share of every batch.
@@ -85,29 +103,34 @@ def train(
         raise ParascopeError("Training needs at least one example, and each needs a prompt and an answer.")
     if (longest := max(map(len, examples))) > (context := adapter.scope.model.cfg.n_ctx):
         raise ParascopeError(f"An example has {longest} tokens, but the model's context holds {context}. Shorten it.")
-    start = time.perf_counter()
-    trained = nn.ModuleDict({"adapter": adapter.peft, **({"also": also} if also else {})})
+    start, training = time.perf_counter(), training.with_defaults()
+    assert training.rate
+    trained = nn.ModuleDict({"adapter": adapter.peft, **({"also": projection} if projection else {})})
     parameters = {name: weight for name, weight in trained.named_parameters() if weight.requires_grad}
     optimiser = torch.optim.AdamW(parameters.values(), training.rate, (0.9, beta2), fused=True)
     batches = batches or _batches(examples, training)
-    job = asdict(training) | {"examples": digest([vars(own) for own in examples]), "model": str(adapter.scope.identity)}
+    job = asdict(training) | {
+        "examples": digest([vars(example) for example in examples]),
+        "model": str(adapter.scope.identity),
+    }
     losses = _restore(checkpoint, job, parameters, optimiser) if checkpoint and checkpoint.exists() else []
+    scheduler = _scheduler(optimiser, training.warm_up, len(batches), len(losses))
     steps = tqdm(range(len(losses), len(batches)), desc="training", unit="step", smoothing=0)
     with adapter.quick_training(), _training_mode(trained):
         for step in steps:
             before(batch := batches[step])
             torch.manual_seed(random.Random(f"{training.seed} {step}").getrandbits(63) + processes.rank())  # dropout
-            optimiser.param_groups[0]["lr"] = training.rate * _rate_factor(step, len(batches), training.warm_up)
             loss = torch.zeros(())
-            if own := list(processes.share(batch)):
-                loss = answer_loss(adapter, [examples[index] for index in own], injections(own))
-                loss = loss * (_labels(examples, own) / _labels(examples, batch))
+            if share := list(processes.share(batch)):
+                loss = answer_loss(adapter, [examples[index] for index in share], injections(share))
+                loss = loss * (_answer_tokens(examples, share) / _answer_tokens(examples, batch))
                 loss.backward()
             losses.append(_pool_gradients(list(parameters.values()), loss.detach()))
             if not math.isfinite(losses[-1]):
                 raise ParascopeError(f"The loss is {losses[-1]} at step {step}. Lower the learning rate.")
             nn.utils.clip_grad_norm_(parameters.values(), training.clip, foreach=True)
             optimiser.step()
+            scheduler.step()
             optimiser.zero_grad()
             steps.set_postfix(loss=final_loss({"losses": losses}), refresh=False)
             if checkpoint and len(losses) % checkpoint_every == 0 and processes.rank() == 0:
@@ -121,19 +144,19 @@ def final_loss(record: Mapping[str, Any]) -> float:
 
 def answer_loss(adapter: Adapter, batch: Sequence[Example], hooks: Sequence[Hook]) -> Float[Tensor, ""]:
     """Mean cross-entropy of the answers' tokens. Logits are computed for those alone."""
-    prompts, answers = [own.prompt for own in batch], [own.answer for own in batch]
+    prompts, answers = [example.prompt for example in batch], [example.answer for example in batch]
     return -adapter.scope.log_probs(prompts, answers, hooks=hooks, gradients=True).mean()
 
 
-def _labels(examples: Sequence[Example], batch: Sequence[int]) -> int:
+def _answer_tokens(examples: Sequence[Example], batch: Sequence[int]) -> int:
     return sum(len(examples[index].answer) for index in batch)
 
 
 def _pool_gradients(parameters: Sequence[nn.Parameter], loss: Float[Tensor, ""]) -> float:
     """Sum the processes' gradients, and give the whole batch's loss."""
     if processes.count() > 1:
-        own = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in parameters]
-        packed, shapes = einops.pack(own, "*")
+        gradients = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in parameters]
+        packed, shapes = einops.pack(gradients, "*")
         for weight, gradient in zip(parameters, einops.unpack(processes.total(packed), shapes, "*"), strict=True):
             weight.grad = gradient
     return processes.total(loss).item()
@@ -167,21 +190,25 @@ def batches_by_length(
 
 
 def _batches(examples: Sequence[Example], training: Training) -> list[list[int]]:
+    assert training.batch_size
     rng, alone = random.Random(training.seed), [[index] for index in range(len(examples))]
     passes = (batches_by_length(examples, alone, training.batch_size, rng) for _ in range(training.epochs))
-    return [batch for own in passes for batch in own]
+    return [batch for epoch in passes for batch in epoch]
 
 
-def _rate_factor(step: int, steps: int, warm_up: float) -> float:
-    rising = max(1, round(warm_up * steps))
-    return (step + 1) / rising if step < rising else (steps - step) / (steps - rising + 1)
+def _scheduler(optimiser: torch.optim.Optimizer, warm_up: float, steps: int, done: int) -> LRScheduler:
+    """It counts from 1, so that neither the first step nor the last has a learning rate of zero."""
+    optimiser.param_groups[0]["initial_lr"] = optimiser.defaults["lr"]
+    return get_linear_schedule_with_warmup(optimiser, max(1, round(warm_up * steps)), steps + 1, last_epoch=done)
 
 
 def _save(
     path: Path, job: dict, parameters: dict[str, nn.Parameter], optimiser: torch.optim.Optimizer, losses: list[float]
 ) -> None:
     moments = {
-        f"{name}:{key}": own for name, weight in parameters.items() for key, own in optimiser.state[weight].items()
+        f"{name}:{key}": moment
+        for name, weight in parameters.items()
+        for key, moment in optimiser.state[weight].items()
     }
     FORMAT.save(path, {**parameters, **moments}, {"job": job, "losses": losses})
 

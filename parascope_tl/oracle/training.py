@@ -68,7 +68,8 @@ def train_oracle(
     `layers` is how many to read at the standard depths, or their indices. `vectors` lets several oracles share
     one run of the target.
     """
-    folder, lora, training = Path(folder), lora or Lora(), training or Training(rate=usual_rate(len(questions)))
+    folder, lora = Path(folder), lora or Lora()
+    training = (training or Training()).with_defaults(rate=usual_rate(len(questions)))
     combinations = standard_layers(scope.n_layers, layers) if isinstance(layers, int) else (tuple(layers),)
     config = OracleConfig(
         combinations, scope.identity.name, special_token=placeholder, order=order, yes_no_instruction=""
