@@ -13,8 +13,8 @@ from .. import processes
 from ..errors import ParascopeError
 from ..files.atomic import write_bytes, write_json_lines, write_text
 from ..files.cache import digest
-from ..files.folders import exclusive, require_same_settings
 from ..files.formats import Format
+from ..files.outputs import exclusive, require_same_settings
 from ..files.tables import tables_in, write_csv
 from ..scope import Scope
 from ..viz.report import Report

@@ -50,9 +50,10 @@ class FitProbe(ProbeSettings, FromCorpus):
 
     def run(self) -> None:
         from ..data.corpus import Corpus
-        from ..files.atomic import require_not_folder
+        from ..files.outputs import check_file
+        from ..probes.probe import FORMAT
 
-        require_not_folder(self.out)
+        check_file(self.out, FORMAT.wrote)
         corpus = Corpus(self.corpus)
         sites = corpus.take("train", 1).select(self.sites).sites if self.sites else None
         encoder = load_encoder(self.encoder, self.device)

@@ -23,7 +23,7 @@ class MakeReport(Command):
     name = "report"
 
     def run(self) -> None:
-        from ..files.folders import exclusive
+        from ..files.outputs import exclusive
         from ..viz.report import Report
         from ._output import save_report
         from ._results import describe_results, read_scored

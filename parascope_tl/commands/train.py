@@ -76,7 +76,7 @@ class TrainSettings(CorpusSettings, AutoencoderSettings, ProbeSettings, Paragrap
 
     def _probe(self, corpus: Corpus, encoder: Encoder, sites: list[str], path: Path) -> Probe:
         from .. import processes
-        from ..files.folders import require_same_settings
+        from ..files.outputs import require_same_settings
         from ..probes.probe import Probe
 
         origin = Probe.load(path).origin if path.exists() else None
@@ -103,7 +103,7 @@ class TrainAll(TrainSettings):
 
     def run(self) -> None:
         from ..decoders import trained
-        from ..files.folders import exclusive
+        from ..files.outputs import exclusive
         from ..oracle.questions import Drill, training_questions
         from ..oracle.sources import BUILTIN, load_instructions, load_tasks
         from ..oracle.trainer import Training

@@ -10,12 +10,14 @@ from typing import Literal
 from ..errors import ParascopeError
 from ..files.cache import digest
 from ..files.formats import Format
+from ..files.outputs import Layout
 from ..hooks.activations import Activations
 from ..hooks.identity import ModelIdentity, require_sites
 from ..text.boundaries import BoundaryRule
 from ..text.documents import Document
 
 FORMAT = Format("corpus", 1)
+LAYOUT = Layout(FORMAT, "manifest.json", ("shard-*.jsonl", "shard-*.safetensors"))
 Split = Literal["train", "validation", "test"]
 
 

@@ -14,13 +14,13 @@ from .. import processes
 from ..defaults import DOCUMENT_TOKENS, TEST_SHARE, VALIDATION_SHARE
 from ..errors import ParascopeError, require_positive
 from ..files.atomic import write_json_lines
-from ..files.folders import exclusive, require_same_settings
+from ..files.outputs import Manifest, output_folder, require_same_settings
 from ..hooks.activations import Activations
 from ..hooks.hook_points import Layers, Sites, probe_sites
 from ..hooks.identity import ModelIdentity
 from ..scope import Scope
 from ..text.documents import Document
-from .corpus import FORMAT, Corpus, shard_path
+from .corpus import FORMAT, LAYOUT, Corpus, shard_path
 
 Source = str | tuple[str, str]
 """A prompt for the model to answer, or a prompt and the text that answers it."""
@@ -83,13 +83,15 @@ def write_corpus(
             [place for place, row in enumerate(acts.rows) if documents[row.document].prompt or row.paragraph]
         ]
 
+    def require_same(stored: Manifest) -> None:
+        ModelIdentity(**stored["model"]).require(scope.identity, f"The corpus in {folder}")
+        require_same_settings(folder, stored["settings"], settings)
+
     settings |= _describe(sources, check)
-    with exclusive(folder):
-        _resume(scope.identity, folder, settings)
-        processes.wait()
+    manifest = {"model": asdict(scope.identity), "settings": settings}
+    with output_folder(folder, LAYOUT, manifest, require_same=require_same):
         shards = _write_shards(folder, sources, settings, make)
-        manifest = {"model": asdict(scope.identity), "settings": settings, "shards": shards}
-        FORMAT.save_manifest(folder / "manifest.json", manifest)
+        FORMAT.save_manifest(folder / LAYOUT.manifest, manifest | {"shards": shards})
     return Corpus(folder)
 
 
@@ -107,17 +109,6 @@ def _describe(sources: Iterable[Source], check: Callable[[Source], None]) -> dic
     if not count:
         raise ParascopeError("There are no prompts or texts. Pass at least one.")
     return {"documents": count, "sources": digest.hexdigest()[:16]}
-
-
-def _resume(model: ModelIdentity, folder: Path, settings: dict[str, Any]) -> None:
-    path = folder / "manifest.json"
-    stored, is_begun = FORMAT.load_manifest(path) if path.exists() else None, any(folder.glob("shard-*"))
-    if stored and is_begun:
-        ModelIdentity(**stored["model"]).require(model, f"The corpus in {folder}")
-        require_same_settings(folder, stored["settings"], settings)
-    elif is_begun:
-        raise ParascopeError(f"{folder} holds shards but no manifest.json. Use another folder, or delete it.")
-    FORMAT.save_manifest(path, {"model": asdict(model), "settings": settings})
 
 
 def _write_shards(

@@ -14,7 +14,7 @@ from ..files.formats import Format
 from ..hooks.identity import ModelIdentity
 from ..hooks.interventions import Inject
 from ..oracle.adapter import Adapter
-from ..oracle.jobs import training_job
+from ..oracle.jobs import adapter_layout, training_job
 from ..oracle.trainer import Example, Training, train
 from ..probes.encoders import mark_of, require_unchanged
 from ..scope import Scope
@@ -27,6 +27,7 @@ from .training_rows import answer_tokens, embeddings_of, training_rows
 
 FORMAT = Format("autoencoder", 1)
 FILE = "autoencoder.safetensors"
+LAYOUT = adapter_layout(FORMAT, FILE)
 TRAINING = Training(batch_size=8, rate=1e-3)
 
 
@@ -65,7 +66,7 @@ class LoraAutoencoder(Autoencoder):
         )
 
     def save(self, folder: str | Path) -> None:
-        self.adapter.save(folder)
+        self.adapter.save(folder, LAYOUT)
         manifest = {
             "encoder": self.encoder.name,
             "encoder_mark": mark_of(self.encoder),
@@ -122,7 +123,7 @@ def train_autoencoder(
     training = training.with_defaults(batch_size=8, rate=1e-3)
     job |= asdict(design) | asdict(training)
     adapter = Adapter.create(scope, design.rank, 2 * design.rank, seed=training.seed)
-    with training_job(folder, FORMAT, job, FILE) as checkpoint:
+    with training_job(folder, LAYOUT, job) as checkpoint:
         if checkpoint is None:
             return LoraAutoencoder.load(folder, scope)
         parts = dict(training_rows(corpus, [], paragraphs, scope))

@@ -19,6 +19,7 @@ from ..hooks.identity import ModelIdentity
 from ..hooks.interventions import Inject
 from ..oracle.adapter import Adapter
 from ..oracle.config import layers_at, sites_of
+from ..oracle.jobs import adapter_layout
 from ..probes.normaliser import Normaliser
 from ..probes.probe import Probe, features_of
 from ..scope import Scope
@@ -29,6 +30,7 @@ from .projection import Projection
 
 FORMAT = Format("paragraph oracle", 1)
 FILE, PROBE_FILE = "paragraph-oracle.safetensors", "probe.safetensors"
+LAYOUT = adapter_layout(FORMAT, PROBE_FILE, FILE)
 _SITE = "blocks.1.hook_resid_post"
 
 
@@ -93,7 +95,7 @@ class OracleParaScope(Decoder):
         return write_paragraphs(scope, [self.prompt] * len(acts), [*injections, *hooks], **settings)
 
     def save(self, folder: str | Path) -> None:
-        self.adapter.save(folder)
+        self.adapter.save(folder, LAYOUT)
         if self.probe:
             self.probe.save(Path(folder) / PROBE_FILE)
         manifest = {

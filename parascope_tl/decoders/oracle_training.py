@@ -17,7 +17,7 @@ from ..probes.probe import Probe, features_of
 from ..scope import Scope
 from .autoencoder import Autoencoder
 from .lora_autoencoder import Design, LoraAutoencoder
-from .oracle import FILE, FORMAT, OracleDesign, OracleParaScope, Slots
+from .oracle import LAYOUT, OracleDesign, OracleParaScope, Slots
 from .training_rows import answer_tokens, embeddings_of, training_rows
 
 TRAINING = Training(batch_size=16, rate=5e-4)
@@ -55,7 +55,7 @@ def train_paragraph_oracle(
         start = autoencoder.identity if isinstance(autoencoder, LoraAutoencoder) else autoencoder.encoder.name
         parents = digest([probe.origin, start])[:16]
     job = {"corpus": corpus.digest, "probe_and_autoencoder": parents, "paragraphs": paragraphs}
-    with training_job(folder, FORMAT, job | asdict(design) | asdict(training), FILE) as checkpoint:
+    with training_job(folder, LAYOUT, job | asdict(design) | asdict(training)) as checkpoint:
         if checkpoint is None:
             return OracleParaScope.load(scope, folder)
         tokens, states, readings = _prepare(oracle, corpus, scope, autoencoder, paragraphs)

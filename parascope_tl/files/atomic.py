@@ -1,28 +1,28 @@
 """Writes that either finish or leave the old file as it was."""
 
+import hashlib
 import json
 import os
-import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..errors import ParascopeError
+from .outputs import Inputs, check_file, scratch_beside
 
-
-def require_not_folder(path: Path) -> None:
-    if path.is_dir():
-        raise ParascopeError(f"{path} is a folder. Name a file to write.")
+Records = Iterable[Mapping[str, Any]]
 
 
 @contextmanager
-def atomic_path(path: str | Path) -> Iterator[Path]:
-    """Yield a scratch path that takes the place of `path` if the block ends without an error."""
+def atomic_path(path: str | Path, is_ours: Callable[[Path], bool] = Path.is_file) -> Iterator[Path]:
+    """Yield a scratch path that takes the place of `path` if the block ends without an error.
+
+    Without `is_ours` any file is replaced, which is for the names that a held folder's Layout lists.
+    """
     path = Path(path)
-    require_not_folder(path)
+    check_file(path, is_ours)
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    scratch = scratch_beside(path)
     try:
         yield scratch
         with scratch.open("r+b") as written:
@@ -30,6 +30,11 @@ def atomic_path(path: str | Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_bytes(path: str | Path, content: bytes) -> None:
@@ -45,6 +50,52 @@ def write_json(path: str | Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False, default=str) + "\n")
 
 
-def write_json_lines(path: str | Path, records: Iterable[Mapping[str, Any]]) -> None:
-    with atomic_path(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+def write_json_lines(path: str | Path, records: Records) -> None:
+    with atomic_path(path) as scratch:
+        _dump_lines(scratch, records)
+
+
+def check_table(path: str | Path, inputs: Inputs = (), columns: Collection[str] = ()) -> None:
+    """Refuse, before the work, a JSON Lines file that `save_table` would refuse after it. The arguments are its."""
+    check_file(path, lambda old: _is_our_table(old, columns), inputs)
+
+
+def save_table(path: str | Path, records: Records, inputs: Inputs = (), columns: Collection[str] = ()) -> None:
+    """Write JSON Lines to a path that the user chose. Such a file has no manifest, so a receipt is kept in `.cache`.
+
+    An old file is replaced if it has a receipt and is unchanged since, or if the new one starts with all of it.
+
+    Args:
+        path: The file to write.
+        records: Its rows.
+        inputs: What the job reads.
+        columns: Columns that only this kind of output has. An old file with all of them needs no receipt.
+    """
+    check_file(path := Path(path), Path.is_file, inputs)
+    with atomic_path(path) as scratch:
+        _dump_lines(scratch, records)
+        check_file(path, lambda old: _is_our_table(old, columns) or _starts_with(scratch, old))
+        receipt = _receipt(path, scratch)
+        receipt.parent.mkdir(parents=True, exist_ok=True)
+        receipt.touch()
+
+
+def _dump_lines(path: Path, records: Records) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
         file.writelines(json.dumps(record, default=str) + "\n" for record in records)
+
+
+def _receipt(path: Path, content: Path) -> Path:
+    return path.parent / ".cache" / "written" / hashlib.sha256(os.fsencode(path.name + file_hash(content))).hexdigest()
+
+
+def _is_our_table(path: Path, columns: Collection[str]) -> bool:
+    with path.open("rb") as file:
+        first_row = file.readline(2**24)
+    has_columns = bool(columns) and all(f'"{column}": '.encode() in first_row for column in columns)
+    return has_columns or _receipt(path, path).exists()
+
+
+def _starts_with(whole: Path, start: Path) -> bool:
+    with whole.open("rb") as new, start.open("rb") as old:
+        return all(new.read(len(line)) == line for line in old)

@@ -13,17 +13,34 @@ from torch import Tensor
 
 from ..errors import ParascopeError
 from .atomic import atomic_path, write_json
+from .outputs import Manifest, check_file
 
-Manifest = dict[str, Any]
+# The stamp opens the manifest, and the manifest opens a safetensors header.
+_STAMP_BYTES = 256
 
 
 @dataclass(frozen=True)
 class Format:
+    """One kind of stored file. Saving replaces a file of the same kind, and no other."""
+
     name: str
     version: int
 
+    def wrote(self, path: Path) -> bool:
+        """Whether the file is of this format, in any version. One that was cut short after its stamp still is."""
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            start = file.read(_STAMP_BYTES)
+        return f'"format": "parascope-tl/{self.name}"'.encode() in start.replace(b"\\", b"")
+
     def save_manifest(self, path: Path, manifest: Manifest) -> None:
+        check_file(path, self.wrote)
         write_json(path, self._stamped(manifest))
+
+    def header(self, manifest: Manifest) -> dict[str, str]:
+        """The metadata of a safetensors file of this format."""
+        return {"manifest": json.dumps(self._stamped(manifest))}
 
     def load_manifest(self, path: Path) -> Manifest:
         with self._reading(path):
@@ -31,12 +48,12 @@ class Format:
 
     def save(self, path: str | Path, tensors: Mapping[str, Tensor], manifest: Manifest) -> None:
         # Copies, because safetensors refuses views of one storage.
-        own = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
-        with atomic_path(path) as scratch:
+        copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+        with atomic_path(path, self.wrote) as scratch:
             scratch.touch()
             mode = scratch.stat().st_mode
             try:
-                save_file(own, scratch, {"manifest": json.dumps(self._stamped(manifest))})
+                save_file(copies, scratch, self.header(manifest))
             except SafetensorError as error:
                 raise OSError(f"Cannot write {path}: {error}") from error
             scratch.chmod(mode)  # safetensors makes its files private, whatever the umask
@@ -56,9 +73,10 @@ class Format:
 
     def _checked(self, path: str | Path, text: str) -> Manifest:
         manifest = json.loads(text)
-        found, version = manifest.pop("format", None), manifest.pop("version", 0)
-        if found != f"parascope-tl/{self.name}":
-            raise ParascopeError(f"{path} is not a parascope-tl {self.name} file; its format is {found!r}.")
+        manifest = manifest if isinstance(manifest, dict) else {}
+        found, version = manifest.pop("format", None), manifest.pop("version", None)
+        if found != f"parascope-tl/{self.name}" or not isinstance(version, int):
+            raise ParascopeError(f"{path} is not a parascope-tl {self.name} file; its format is {found!r:.60}.")
         if version > self.version:
             raise ParascopeError(
                 f"{path} has {self.name} format version {version}, and this release reads up to "
@@ -72,7 +90,9 @@ class Format:
             raise ParascopeError(f"There is no {self.name} file at {path}. Check the path.")
         try:
             yield
-        except (SafetensorError, json.JSONDecodeError) as error:
+        except ParascopeError:
+            raise
+        except (SafetensorError, ValueError, RecursionError) as error:
             raise ParascopeError(
                 f"{path} is truncated or damaged ({error}). Restore it, or delete it and make it again."
             ) from error

@@ -13,7 +13,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import ParascopeError
-from ..files.formats import Format, Manifest
+from ..files.formats import Format
+from ..files.outputs import Manifest
 from ..text.documents import Document, Paragraph
 from .identity import ModelIdentity, require_sites, summarise_sites
 

@@ -24,10 +24,14 @@ from ..engine.model_classes import Bridge, ModelClass
 from ..engine.twin import Twin
 from ..errors import ParascopeError, loading
 from ..files.atomic import write_bytes, write_json
+from ..files.formats import Format
+from ..files.outputs import Layout, check_folder
 from ..hooks.identity import ModelIdentity
 from ..scope import Scope
+from .jobs import ADAPTER_FILES, adapter_layout
 
-ADAPTER_FILES = _WEIGHTS, _CONFIG = "adapter_model.safetensors", "adapter_config.json"
+_WEIGHTS, _CONFIG = ADAPTER_FILES
+_LAYOUT = adapter_layout(Format("adapter", 1))
 
 
 class Adapter:
@@ -99,12 +103,13 @@ class Adapter:
     def copy_weights(self, other: "Adapter") -> None:
         set_peft_model_state_dict(self.peft, other._weights())
 
-    def save(self, folder: str | Path) -> None:
-        """A standard PEFT adapter."""
+    def save(self, folder: str | Path, layout: Layout = _LAYOUT) -> None:
+        """A standard PEFT adapter, in a folder that is new or of the kind `layout`."""
+        check_folder(folder, layout)
         config = copy.copy(self.peft.active_peft_config)
         config.inference_mode, config.base_model_name_or_path = True, self.scope.identity.name
         fields = {key: sorted(value) if isinstance(value, set) else value for key, value in config.to_dict().items()}
-        write_bytes(Path(folder) / _WEIGHTS, save(self._weights(), {"format": "pt"}))
+        write_bytes(Path(folder) / _WEIGHTS, save(self._weights(), {"format": "pt"} | layout.format.header({})))
         write_json(Path(folder) / _CONFIG, fields)
 
     def _weights(self) -> dict[str, Tensor]:

@@ -18,7 +18,7 @@ from ..hooks.identity import require_sites
 from ..scope import Scope
 from .adapter import ADAPTER_FILES, Adapter
 from .candidates import YES_NO, candidate_probabilities
-from .config import CONFIG_FILE, RECORD_FILE, OracleConfig, sites_of
+from .config import CONFIG_FILE, LAYOUT, RECORD_FILE, OracleConfig, sites_of
 from .prompt import Prompter, Query
 
 _ANSWER_TOKENS = 32
@@ -65,7 +65,7 @@ class Oracle:
 
     def save(self, folder: str | Path) -> None:
         """A standard PEFT adapter with ao_config.json."""
-        self.adapter.save(folder)
+        self.adapter.save(folder, LAYOUT)
         self.config.save(Path(folder))
 
     @property

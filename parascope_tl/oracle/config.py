@@ -10,9 +10,11 @@ from ..errors import ParascopeError
 from ..files.atomic import write_json
 from ..files.formats import Format
 from ..hooks.identity import ModelIdentity
+from .jobs import adapter_layout
 
 FORMAT = Format("oracle", 1)
 CONFIG_FILE, RECORD_FILE = "ao_config.json", "oracle.json"
+LAYOUT = adapter_layout(FORMAT, CONFIG_FILE, RECORD_FILE)
 
 Combination = tuple[int, ...]
 Order = Literal["layer", "position"]

@@ -1,29 +1,27 @@
 """The folder of a training run, which resumes when it was stopped and is not repeated when it has finished."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from .. import processes
-from ..errors import ParascopeError
-from ..files.folders import exclusive, require_same_settings
 from ..files.formats import Format
+from ..files.outputs import Layout, output_folder
+
+ADAPTER_FILES = "adapter_model.safetensors", "adapter_config.json"
+_CHECKPOINT = "checkpoint.safetensors"
+
+
+def adapter_layout(kind: Format, *files: str) -> Layout:
+    """A folder with an adapter and `files`, the last of which is written last and so marks it whole."""
+    return Layout(kind, "job.json", (_CHECKPOINT, *ADAPTER_FILES, *files), work=(_CHECKPOINT, *files[-1:]))
 
 
 @contextmanager
-def training_job(folder: Path, kind: Format, job: dict[str, Any], last_file: str) -> Iterator[Path | None]:
-    """Yield where the checkpoint goes, or None if `last_file` shows that the run has finished."""
-    job, checkpoint = json.loads(json.dumps(job)), folder / "checkpoint.safetensors"
-    with exclusive(folder):
-        if (folder / "job.json").exists():
-            stored = kind.load_manifest(folder / "job.json")
-            if checkpoint.exists() or (folder / last_file).exists():  # a run that kept nothing holds no claim
-                require_same_settings(folder, stored, job)
-        elif (folder / "adapter_config.json").exists():
-            raise ParascopeError(f"{folder} already holds an adapter. Use another folder.")
-        kind.save_manifest(folder / "job.json", job)
-        yield None if (folder / last_file).exists() else checkpoint
+def training_job(folder: Path, layout: Layout, job: dict[str, Any]) -> Iterator[Path | None]:
+    """Yield where the checkpoint goes, or None if the run has finished."""
+    with output_folder(folder, layout, job):
+        yield None if (folder / layout.files[-1]).exists() else folder / _CHECKPOINT
         processes.wait()
-        checkpoint.unlink(missing_ok=True)
+        (folder / _CHECKPOINT).unlink(missing_ok=True)

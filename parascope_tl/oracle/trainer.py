@@ -21,8 +21,8 @@ from transformers import get_linear_schedule_with_warmup
 from .. import processes
 from ..errors import ParascopeError, require_positive
 from ..files.cache import digest
-from ..files.folders import require_same_settings
 from ..files.formats import Format
+from ..files.outputs import require_same_settings
 from ..hardware import is_out_of_memory
 from ..hooks.attaching import Hook
 from .adapter import Adapter

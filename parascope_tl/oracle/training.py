@@ -15,7 +15,7 @@ from ..scope import Scope
 from .adapter import Adapter
 from .asking import Oracle
 from .candidates import end_of_turn
-from .config import FORMAT, RECORD_FILE, Combination, OracleConfig, Order, standard_layers
+from .config import LAYOUT, Combination, OracleConfig, Order, standard_layers
 from .jobs import training_job
 from .prompt import Query, numbered
 from .questions import Question
@@ -78,7 +78,7 @@ def train_oracle(
     lessons = _Lessons(Oracle(adapter, config, scope), questions, training, vectors)
     job = {"model": scope.identity.fingerprint, "layers": combinations, "order": order, "placeholder": placeholder}
     job |= {"questions": digest([digest(vars(own)) for own in questions])[:16]} | asdict(lora) | asdict(training)
-    with training_job(folder, FORMAT, job, RECORD_FILE) as checkpoint:
+    with training_job(folder, LAYOUT, job) as checkpoint:
         if checkpoint is None:
             return Oracle.load(scope, folder)
         record = lessons.teach(checkpoint) | {
