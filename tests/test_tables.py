@@ -34,7 +34,7 @@ def test_parquet(tmp_path):
     assert list(read_table(tmp_path / "a.parquet", COLUMNS)) == [ROWS[0] | {"rank": 1}, ROWS[1] | {"rank": 2}]
 
 
-@pytest.mark.parametrize(("name", "header"), [("a.txt", ""), ("a.csv", "Prompt\n")])
+@pytest.mark.parametrize(("name", "header"), [("a.txt", ""), ("a.csv", "Prompt\n"), ("a.txt", "\nPrompt\n")])
 def test_one_column_keeps_its_commas(tmp_path, name, header):
     (tmp_path / name).write_text(f"{header}One, two; three\n\nFour\n")
     assert [row["prompt"] for row in read_table(tmp_path / name, ["prompt"])] == ["One, two; three", "Four"]
@@ -53,6 +53,16 @@ def test_one_column_keeps_its_commas(tmp_path, name, header):
         ("a.jsonl", b'{"topic_a": "a", "topic_b": "b"}\n{"topic_a"\n', "line 2: not valid JSON"),
         ("a.jsonl", b'{"topic_a": "a"}\n', "line 1: there is no 'topic_b'"),
         ("a.parquet", b"PAR1", "not a whole Parquet"),
+        ("a.csv", b"Title\nname;topic_b;n\n1;2;3\n", r"line 2 has \['name', 'topic_b', 'n'\]"),
+        ("a.tsv", b'topic_a\ttopic_b\n"Oh\ta\nso\tb\nno"\tc\n', "line 2: a quote opens here and closes on line 4"),
+        ("a.tsv", b'topic_a\ttopic_b\nx\ty\na\t"Oh\n\nb\tno"\n', "line 3: a quote opens"),
+        ("a.csv", "topic_a,topic_b\na,b\n".encode("utf-16-le"), "UTF-16"),
+        ("a.json", '[{"topic_a": "a"}]'.encode("utf-16-le"), "UTF-16"),
+        pytest.param("a.json", b"[" * 100_000, "too deeply", id="deep"),
+        ("a.json", b'[\n{"topic_a": "a", "topic_b": "b", "note": "\\ud83d"}]', "line 2: .ud83d is half of a character"),
+        pytest.param("a.jsonl", b'\n{"topic_a": %b}' % (b"9" * 5000), "line 2: a number has too many", id="digits"),
+        ("a.json", b'{\n "topic_a": "a"\n}\n{\n "topic_a": "b"\n}', "line 4: a second JSON value"),
+        ("a.json", b'{"data": [\n {"topic_a": "a"}\n]}', r"no 'topic_a', only \['data'\]"),
         ("a.xlsx", b"PK", "Save it as"),
     ],
 )
@@ -82,7 +92,11 @@ cells = st.text('ab ,;|\t"\né', min_size=1).map(str.strip).filter(bool)
 def test_whatever_csv_writes_reads_back(tmp_path, rows, separator):
     with (tmp_path / "a.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file, delimiter=separator).writerows([COLUMNS, *rows])
-    assert [tuple(row.values()) for row in read_table(tmp_path / "a.csv", COLUMNS)] == rows
+    try:
+        assert [tuple(row.values()) for row in read_table(tmp_path / "a.csv", COLUMNS)] == rows
+    except ParascopeError:  # only where the file is also a TSV without quoting, with other rows
+        assert separator == "\t"
+        assert any("\t" in cell and "\n" in cell for row in rows for cell in row)
 
 
 def test_a_cell_cannot_become_a_formula(tmp_path):
@@ -104,3 +118,30 @@ def test_an_endless_line_is_refused_by_number(tmp_path, name):
     (tmp_path / name).write_text('"prompt"\n' + "x" * (2**24 + 1))
     with pytest.raises(ParascopeError, match="line 2: it has over 16,777,216"):
         list(read_table(tmp_path / name, ["prompt"]))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "prompts"),
+    [
+        ("a.txt", "row id\tprompt\n1\tOne, two\n", ["One, two"]),
+        ("a.txt", 'id,prompt\n1,"One, two"\n', ["One, two"]),
+        ("a.txt", 'Prompt, then answer it\n"Oh" no\n', ["Prompt, then answer it", '"Oh" no']),
+        ("a.json", '{\n  "prompt": "One \\ud83d\\ude00"\n}\n', ["One 😀"]),
+        ("a.tsv", 'prompt\tn\n"def f():\n\treturn"\t1\n', ["def f():\n\treturn"]),
+    ],
+)
+def test_a_header_is_no_prompt_and_a_prompt_is_no_header(tmp_path, name, content, prompts):
+    (tmp_path / name).write_text(content)
+    assert [row["prompt"] for row in read_table(tmp_path / name, ["prompt"])] == prompts
+
+
+def test_text_in_utf16_is_not_read_as_prompts(tmp_path):
+    (tmp_path / "a.txt").write_bytes("One\nTwo\n".encode("utf-16-be"))
+    with pytest.raises(ParascopeError, match=r"line 1.*UTF-16"):
+        list(read_table(tmp_path / "a.txt", ["prompt"]))
+
+
+def test_a_score_too_large_for_a_float_is_refused(tmp_path):
+    (tmp_path / "a.csv").write_text(f"text,score\na,{'9' * 400}\n")
+    with pytest.raises(ParascopeError, match=r"line 2.*ordinary size"):
+        list(read_table(tmp_path / "a.csv", ["text"], converters={"score": as_number}))

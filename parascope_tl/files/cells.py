@@ -9,6 +9,7 @@ from typing import Any
 Converter = Callable[[Any], Any]
 
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_LONGEST_NUMBER = 300  # a float holds no more digits
 
 
 def without_nan(cell: Any) -> Any:
@@ -34,6 +35,8 @@ def as_name(cell: Any) -> str:
 def as_number(cell: Any) -> float | None:
     """With a decimal point or comma. A blank cell is None."""
     text = as_text(cell)
+    if len(text) > _LONGEST_NUMBER:
+        raise ValueError("Make it a number of an ordinary size.")
     if isinstance(cell, int | float) or not text:
         return cell if text else None
     if _THOUSANDS.fullmatch(text):

@@ -5,9 +5,9 @@ import json
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, tee
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 import pandas as pd
 import pyarrow.parquet
@@ -18,6 +18,7 @@ from .cells import Converter, as_text, without_nan
 
 Record = dict[str, Any]
 Located = Iterator[tuple[str, Record]]
+Columns = Mapping[str, Sequence[str]]
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
 
@@ -25,7 +26,9 @@ _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 _LINES_ABOVE_HEADER = 20
 _LONGEST_LINE = 2**24
-_LARGEST_JSON_LIST = 2**30
+_LARGEST_WHOLE_JSON = 2**30
+_SAVE_AS_UTF8 = "Save it as UTF-8 (in Excel, 'CSV UTF-8')."
+_QUOTE_IT = "Put a text that holds a separator or a quote in double quotes, and double its own quotes."
 
 
 def read_table(
@@ -34,41 +37,78 @@ def read_table(
     optional: Sequence[str] = (),
     may_be_blank: Collection[str] = (),
     converters: Mapping[str, Converter] | None = None,
+    columns: Columns | None = None,
 ) -> Iterator[Record]:
-    """The rows of a CSV, TSV, JSON Lines, JSON or Parquet file or, for one column, the lines of a text file.
+    """Read a CSV, TSV, JSON Lines, JSON or Parquet file or, for one column, the lines of a text file.
 
     The named columns are found in any case and spacing, and come back under these names, as text. Other
-    columns come back as they are. A column in `converters` is found in the same way, and goes through its function.
+    columns come back as they are.
+
+    Args:
+        path: The file. Its suffix gives its format.
+        required: The columns that every row must fill.
+        optional: Further text columns, which may be missing.
+        may_be_blank: The required columns whose cells may be empty.
+        converters: For a column, the function that each of its cells goes through.
+        columns: For a required column, the names that it may have in the file. The first that is found is read.
+
+    Returns:
+        A dictionary for each row that is not blank.
     """
     path = Path(path)
     if not path.is_file():
         raise ParascopeError(f"There is no file at {path}. Check the path.")
     converters = dict.fromkeys([*required, *optional], as_text) | dict(converters or {})
     known = {_plain(name): name for name in converters}
+    wanted = {name: (columns or {}).get(name) or [name] for name in required}
     count = 0
     try:
-        for place, cells in _records(path, required):
+        for place, cells in _records(path, wanted):
             if all(value is None or not str(value).strip() for value in cells.values()):
                 continue
-            record = _named(f"{path}, {place}", cells, known, converters)
+            cells = renamed(f"{path}, {place}", cells, wanted) if columns else cells
+            record = _converted(f"{path}, {place}", cells, known, converters)
             _require_filled(f"{path}, {place}", record, required, may_be_blank)
             yield record
             count += 1
     except UnicodeDecodeError:
-        raise ParascopeError(f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel, 'CSV UTF-8').") from None
+        raise ParascopeError(f"{path} is not UTF-8 text. {_SAVE_AS_UTF8}") from None
+    except RecursionError:
+        raise ParascopeError(f"{path} nests its lists or objects too deeply. Write one flat object a row.") from None
     if not count:
         raise ParascopeError(f"{path} has no rows. It needs at least one, with {', '.join(required)}.")
 
 
 def tables_in(folder: Path) -> list[Path]:
-    return sorted(own for own in folder.iterdir() if own.suffix.lower() in TABLE_SUFFIXES and own.name[0] != ".")
+    return sorted(path for path in folder.iterdir() if path.suffix.lower() in TABLE_SUFFIXES and path.name[0] != ".")
+
+
+def renamed(place: str, cells: Record, columns: Columns) -> Record:
+    """A row in which each of `columns` holds the first of its names that the row has."""
+    given, chosen = {_plain(name): name for name in cells}, {}
+    for column, names in columns.items():
+        if not (found := [given[_plain(name)] for name in names if _plain(name) in given]):
+            raise _no_column(place, names, list(cells))
+        chosen[column] = cells[found[0]]
+    replaced = set(map(_plain, columns))
+    return {name: cell for name, cell in cells.items() if _plain(name) not in replaced} | chosen
+
+
+class MissingColumnError(ParascopeError):
+    """A table lacks a column, which may be there under another name."""
+
+
+def _no_column(place: str, names: Sequence[str], found: Sequence[str]) -> MissingColumnError:
+    return MissingColumnError(
+        f"{place}: there is no {' or '.join(map(repr, names))}, only {found!r:.300}. Add or rename a column."
+    )
 
 
 def _plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "", name).casefold()
 
 
-def _named(place: str, cells: Record, known: dict[str, str], converters: Mapping[str, Converter]) -> Record:
+def _converted(place: str, cells: Record, known: dict[str, str], converters: Mapping[str, Converter]) -> Record:
     record: Record = {}
     for given, value in cells.items():
         name, value = known.get(_plain(given), given), without_nan(value)
@@ -84,36 +124,55 @@ def _named(place: str, cells: Record, known: dict[str, str], converters: Mapping
 def _require_filled(place: str, record: Record, required: Sequence[str], may_be_blank: Collection[str]) -> None:
     for name in required:
         if name not in record:
-            raise ParascopeError(f"{place}: there is no {name!r}, only {list(record)}. Add or rename a column.")
+            raise _no_column(place, [name], list(record))
         if record[name] in ("", None) and name not in may_be_blank:
             raise ParascopeError(f"{place}: {name!r} is blank. Fill it in, or delete the row.")
 
 
-def _records(path: Path, required: Sequence[str]) -> Located:
-    suffix = path.suffix.lower()
+def _records(path: Path, wanted: Columns) -> Located:
+    suffix, first_column = path.suffix.lower(), next(iter(wanted.values()))[0]
     if suffix == ".parquet":
         yield from _parquet(path)
         return
     with path.open(encoding="utf-8-sig") as file:
         if suffix in (".jsonl", ".ndjson", ".json"):
-            yield from _json(path, file, required[0])
-        elif suffix in (".txt", "") and len(required) == 1:
             yield from (
-                (f"line {number}", {required[0]: line}) for number, line in enumerate(_lines(path, file), start=1)
+                (at, item if isinstance(item, dict) else {first_column: item}) for at, item in _json(path, file)
             )
+        elif suffix in (".txt", "") and len(wanted) == 1:
+            yield from _text_file(path, file, wanted, first_column)
         elif suffix in (".csv", ".tsv", ".txt", ""):
-            yield from _delimited(path, file, required)
+            yield from _delimited(path, file, wanted)
         else:
             raise ParascopeError(f"Cannot read {path}. Save it as .csv, .tsv, .jsonl, .json, .parquet or .txt.")
 
 
 def _lines(path: Path, file: TextIO) -> Iterator[str]:
+    """From the start of the file."""
+    file.seek(0)
     for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE + 1), ""), start=1):
         if len(line) > _LONGEST_LINE:
             raise ParascopeError(
                 f"{path}, line {number}: it has over {_LONGEST_LINE:,} characters. Put one row on a line."
             )
+        if "\0" in line:
+            raise ParascopeError(f"{path}, line {number}: it has NUL characters, as UTF-16 text does. {_SAVE_AS_UTF8}")
         yield line
+
+
+def _filled_lines(path: Path, file: TextIO) -> Iterator[tuple[int, str]]:
+    return ((number, line.strip()) for number, line in enumerate(_lines(path, file), start=1) if line.strip())
+
+
+def _text_file(path: Path, file: TextIO, wanted: Columns, column: str) -> Located:
+    """One item a line, unless the first line is a header."""
+    first = next(_filled_lines(path, file), (0, ""))[1]
+    is_titled = _plain(first) == _plain(column)
+    # A sentence may hold the column's name between commas, so only tabs may separate names of several words.
+    may_be_header = "\t" in first or not re.search(r"\w \w", first)
+    if not is_titled and may_be_header and not _best_header([first], wanted).missing:
+        return _delimited(path, file, wanted)
+    return ((f"line {number}", {column: line}) for number, line in islice(_filled_lines(path, file), is_titled, None))
 
 
 def _parquet(path: Path) -> Located:
@@ -121,70 +180,105 @@ def _parquet(path: Path) -> Located:
         batches = pyarrow.parquet.ParquetFile(path).iter_batches(4096)
         rows = (row for batch in batches for row in batch.to_pylist())
         yield from ((f"row {number}", row) for number, row in enumerate(rows, start=1))
-    except pyarrow.ArrowInvalid as error:
-        raise ParascopeError(f"{path} is not a whole Parquet file ({error}). Export it again.") from None
+    except (pyarrow.ArrowException, OSError) as error:
+        cause = " ".join(str(error).split())
+        raise ParascopeError(f"{path} is not a whole Parquet file ({cause}). Export it again.") from None
 
 
-def _json(path: Path, file: TextIO, first_column: str) -> Located:
-    def parse(text: str, line: int) -> Any:
-        try:
-            return json.loads(text)
-        except json.JSONDecodeError as error:
-            raise ParascopeError(
-                f"{path}, line {line + error.lineno - 1}: not valid JSON ({error.msg}). "
-                "Write one object a line, or one list of objects."
-            ) from None
-
-    is_list = file.read(4096).lstrip().startswith("[")
+def _json(path: Path, file: TextIO) -> Iterator[tuple[str, Any]]:
+    """The items of a list, one object spread over lines, or a value a line."""
+    start = file.read(4096).lstrip()
+    if not re.match(r"\[|\{[^}\n]*[{\[,][ \t]*\n|\{\s*\n", start) or "\0" in start:
+        return ((f"line {n}", _parse_json(path, line, n)) for n, line in _filled_lines(path, file))
+    if path.stat().st_size > _LARGEST_WHOLE_JSON:
+        raise ParascopeError(f"{path} is one JSON value of over 1 GB, which must be read whole. Use JSON Lines.")
     file.seek(0)
-    items = (
-        (f"line {n}", parse(line.rstrip(), n)) for n, line in enumerate(_lines(path, file), start=1) if line.strip()
-    )
-    if is_list:
-        if path.stat().st_size > _LARGEST_JSON_LIST:
-            raise ParascopeError(f"{path} is one JSON list of over 1 GB, which must be read whole. Use JSON Lines.")
-        items = ((f"item {n}", item) for n, item in enumerate(parse(file.read(), 1), start=1))
-    return ((place, item if isinstance(item, dict) else {first_column: item}) for place, item in items)
+    whole = _parse_json(path, file.read(), 1)
+    return ((f"item {n}", item) for n, item in enumerate(whole if isinstance(whole, list) else [whole], start=1))
 
 
-def _delimited(path: Path, file: TextIO, required: Sequence[str]) -> Located:
+def _parse_json(path: Path, text: str, line: int) -> Any:
+    try:
+        value = json.loads(text)
+        if re.search(r"\\u[dD][89a-fA-F]", text):
+            json.dumps(value, ensure_ascii=False).encode()
+        return value
+    except json.JSONDecodeError as error:
+        line += error.lineno - 1
+        problem = "a second JSON value starts here" if error.msg == "Extra data" else f"not valid JSON ({error.msg})"
+        problem += ". Write one object a line, or one list of objects"
+    except UnicodeEncodeError as error:
+        half = f"\\u{ord(error.object[error.start]):x}"
+        line += text.lower().partition(half)[0].count("\n")
+        problem = f"{half} is half of a character, as a text that was cut inside an emoji has. Delete it"
+    except ValueError:
+        line += re.split(r"\d{640}", text)[0].count("\n")
+        problem = "a number has too many digits to read. Put it in quotes"
+    raise ParascopeError(f"{path}, line {line}: {problem}.")
+
+
+def _delimited(path: Path, file: TextIO, wanted: Columns) -> Located:
     csv.field_size_limit(_LONGEST_LINE)
-    skipped, separator = _find_header(path, list(islice(_lines(path, file), _LINES_ABOVE_HEADER)), required)
-    file.seek(0)
-    reader = csv.reader(
-        islice(_lines(path, file), skipped, None), delimiter=separator, strict=True, skipinitialspace=True
-    )
-    header = [name.strip() for name in next(reader)]
+    skipped, separator, found, missing = _best_header(list(islice(_lines(path, file), _LINES_ABOVE_HEADER)), wanted)
+    if missing:
+        raise MissingColumnError(
+            f"{path} has no header with the columns {', '.join(' or '.join(wanted[name]) for name in missing)}; "
+            f"line {skipped + 1} has {found!r:.300}. Rename the columns, or add a first row that names them."
+        )
+    rows = _rows(path, islice(_lines(path, file), skipped, None), separator, skipped + 1)
+    header = [name.strip() for name in next(rows)[1]]
     if repeated := {name for name in header if name and header.count(name) > 1}:
         raise ParascopeError(f"{path}, line {skipped + 1}: two columns are called {min(repeated)!r}. Rename one.")
-    place = f"line {skipped + 2}"
+    for line, cells in rows:
+        if "".join(cells[len(header) :]).strip():
+            raise ParascopeError(
+                f"{path}, line {line}: {len(cells)} cells under {len(header)} column names. {_QUOTE_IT}"
+            )
+        pairs = enumerate(zip(header, cells + [""] * len(header), strict=False), start=1)
+        yield f"line {line}", {name or f"column {number}": cell for number, (name, cell) in pairs if name or cell}
+
+
+def _rows(path: Path, lines: Iterator[str], separator: str, first_line: int) -> Iterator[tuple[int, list[str]]]:
+    """Each row's cells, with the line on which it starts."""
+    lines, copies = tee(lines)
+    reader, line = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True), first_line
     try:
         for cells in reader:
-            if "".join(cells[len(header) :]).strip():
-                raise csv.Error(f"{len(cells)} cells under {len(header)} column names")
-            pairs = enumerate(zip(header, cells + [""] * len(header), strict=False), start=1)
-            yield place, {name or f"column {number}": cell for number, (name, cell) in pairs if name or cell}
-            place = f"line {skipped + reader.line_num + 1}"
+            spanned = list(islice(copies, first_line + reader.line_num - line))
+            if separator in "\t|" and _may_be_several_rows(cells, spanned, separator):
+                raise csv.Error(f"a quote opens here and closes on line {line + len(spanned) - 1}, joining the rows")
+            yield line, cells
+            line += len(spanned)
     except csv.Error as error:
-        raise ParascopeError(
-            f"{path}, {place}: {error}. Put a text that holds a separator or a quote in double quotes, and "
-            "double its own quotes."
-        ) from None
+        raise ParascopeError(f"{path}, line {line}: {error}. {_QUOTE_IT} Or use JSON Lines.") from None
 
 
-def _find_header(path: Path, lines: Sequence[str], required: Sequence[str]) -> tuple[int, str]:
-    """The first line that names every required column, and the separator that makes it do so."""
+def _may_be_several_rows(cells: Sequence[str], lines: Sequence[str], separator: str) -> bool:
+    """Many programs write TSV with no quoting, so a quote in it may be part of a text."""
+    return any("\n" in cell and separator in cell for cell in cells) and all(
+        separator in line for line in lines if line.strip()
+    )
+
+
+class _Header(NamedTuple):
+    skipped: int
+    separator: str
+    names: list[str]
+    missing: list[str]
+
+
+def _best_header(lines: Sequence[str], wanted: Columns) -> _Header:
+    """The first line that lacks the fewest wanted columns."""
+    headers = []
     for number, line in enumerate(lines):
-        for separator in _NO_SEPARATOR + _SEPARATORS:
+        for separator in _NO_SEPARATOR + _SEPARATORS if line.strip() else "":
             with suppress(csv.Error):
                 names = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-                if set(map(_plain, required)) <= set(map(_plain, names)):
-                    return number, separator
-    first = next((line.strip() for line in lines if line.strip()), "")
-    raise ParascopeError(
-        f"{path} has no header with the columns {', '.join(required)}; it starts with {first[:80]!r}. "
-        "Add a first row that names them."
-    )
+                plain = set(map(_plain, names))
+                missing = [column for column, known in wanted.items() if plain.isdisjoint(map(_plain, known))]
+                headers.append(_Header(number, separator, names, missing))
+    nothing = _Header(0, _NO_SEPARATOR, [], list(wanted))
+    return min(headers, key=lambda header: (len(header.missing), header.skipped, -len(header.names)), default=nothing)
 
 
 def write_csv(path: str | Path, table: pd.DataFrame) -> None:
