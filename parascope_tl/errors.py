@@ -1,9 +1,16 @@
 """The error for anything that the caller can fix."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from safetensors import SafetensorError
+
+_CHECK_THE_FOLDER = "Check that the folder holds all of its files, whole."
+_CHECK_THE_NAME = (
+    "Check that it is a folder or a Hugging Face name; if it is gated or private, request access on its page and run "
+    "`hf auth login`."
+)
 
 
 class ParascopeError(ValueError):
@@ -17,15 +24,13 @@ def require_positive(**counts: int | None) -> None:
 
 
 @contextmanager
-def loading(kind: str, name: str) -> Iterator[None]:
-    """Turn the hub clients' many failures into one message."""
+def loading(kind: str, name: str, advice: str = "", failures: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+    """Turn the hub clients' many failures, and any further `failures`, into one message."""
     try:
         yield
     except ParascopeError:
         raise
-    except (OSError, ValueError, SafetensorError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise ParascopeError(
-            f"Cannot load the {kind} {name!r}. Check that it is a folder or a Hugging Face name; if it is "
-            f"gated or private, request access on its page and run `hf auth login`. Cause: {cause}"
-        ) from error
+    except (OSError, ValueError, RecursionError, SafetensorError, *failures) as error:
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        advice = advice or (_CHECK_THE_FOLDER if os.path.isdir(name) else _CHECK_THE_NAME)
+        raise ParascopeError(f"Cannot load the {kind} {name!r}. {advice} Cause: {cause}") from error

@@ -1,7 +1,8 @@
-"""sonar-space's real pipelines on a tiny SONAR. All but the first test need the [sonar] extra."""
+"""sonar-space's real pipelines on a tiny SONAR. All but the first two tests need the [sonar] extra."""
 
 import sys
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import sentencepiece
@@ -19,6 +20,18 @@ def test_without_the_extra_the_error_gives_the_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "soundfile", None)
     with pytest.raises(pt.ParascopeError, match=r"pip install '\.\[sonar\]'.*non-commercial"):
         Sonar.load()
+
+
+def test_a_failed_download_is_one_line(monkeypatch):
+    class AssetDownloadError(Exception):
+        pass
+
+    def fail(*args, **kwargs):
+        raise AssetDownloadError("The download of the checkpoint has failed.\nSee the nested exception.")
+
+    monkeypatch.setattr("parascope_tl.decoders.sonar._pipelines", lambda: Mock(TextToEmbeddingModelPipeline=fail))
+    with pytest.raises(pt.ParascopeError, match=r"Check the connection.*checkpoint has failed\.$"):
+        Sonar.load("cpu")
 
 
 @pytest.fixture(scope="module")

@@ -33,10 +33,14 @@ def set_apart(prompt: str, chat: bool) -> str:
 
 
 def stream_rows(dataset: str, columns: Sequence[str], split: str = "train", **options: str) -> Iterator[dict[str, Any]]:
-    """A hub dataset's rows, without downloading it whole."""
+    """A hub dataset's rows that fill `columns`, without downloading it whole."""
     import datasets
 
-    with loading("dataset", dataset):
+    advice = (
+        "Check its name, and run `hf auth login` if it is gated. One that needs a loading script cannot be read: "
+        "export it to a file."
+    )
+    with loading("dataset", dataset, advice, (Exception,)):  # scripts, streams and parsers each fail in their own way
         for row in datasets.load_dataset(dataset, split=split, streaming=True, **options):
             if missing := [column for column in columns if column not in row]:
                 raise ParascopeError(f"{dataset} has no `{missing[0]}` column, only {list(row)}. Export it to a file.")

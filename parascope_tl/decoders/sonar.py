@@ -66,7 +66,8 @@ class Sonar(Autoencoder):
     ) -> Self:
         """The released models or, given by card name or as objects, others."""
         pipelines, device = _pipelines(), pick_device(device)
-        with loading("autoencoder", "SONAR"):
+        # fairseq2's download errors share no narrower base class with the others.
+        with loading("autoencoder", "SONAR", "Check the connection and the free disk space, and retry.", (Exception,)):
             to_vector = pipelines.TextToEmbeddingModelPipeline(encoder, tokenizer, device=device)
             to_text = pipelines.EmbeddingToTextModelPipeline(decoder, tokenizer, device=device)
         return cls(to_vector, to_text, encoder if isinstance(encoder, str) else "custom SONAR", language)
