@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import parascope_tl as pt
+from parascope_tl.data.prompts import stream_passages
 from parascope_tl.oracle.exam import Exam
 from parascope_tl.oracle.questions import Drill, training_questions
 from parascope_tl.oracle.sources import load_instructions, load_passages, load_tasks
@@ -108,3 +109,53 @@ def test_the_authors_datasets_load_by_name(monkeypatch):
 def test_an_accent_makes_one_label_however_it_was_typed():
     labels = ["caf\u00e9", "Cafe\u0301", "tea"]
     assert Task.of("drink", [{"text": label, "label": label} for label in labels]).labels == ["caf\u00e9", "tea"]
+
+
+def asked(task):
+    return {item.text: task.question(task.templates(item)[0], item, item.label) for item in task.train + task.test}
+
+
+@pytest.mark.parametrize(("yes", "no"), [("1", "0"), ("1.0", "0.0"), ("Yes.", "no")])
+def test_the_labels_one_and_zero_make_a_yes_no_task(tmp_path, caplog, yes, no):
+    (tmp_path / "irony.csv").write_text(f"text,label\nA,{yes}\nB,{no}\n")
+    question = "Is this a case of irony?"
+    assert asked(*load_tasks(tmp_path)) == {"A": (question, True), "B": (question, False)}
+    assert question in caplog.text
+    assert asked(*load_tasks(tmp_path, questions={"Irony": "Ironic?"})) == {
+        "A": ("Ironic?", True),
+        "B": ("Ironic?", False),
+    }
+    with pytest.raises(pt.ParascopeError, match="no task 'iron' to give a question"):
+        load_tasks(tmp_path, questions={"iron": "Ironic?"})
+
+
+@pytest.mark.parametrize(("name", "labels"), [("sentiment", "10"), ("truth", ["yes", "no"]), ("news", "23")])
+def test_labels_that_make_no_question_need_one(tmp_path, name, labels):
+    (tmp_path / f"{name}.csv").write_text(f"text,label\nA,{labels[0]}\nB,{labels[1]}\n")
+    with pytest.raises(pt.ParascopeError, match=f"--questions {name}"):
+        load_tasks(tmp_path)
+    assert asked(*load_tasks(tmp_path, questions={name: "Rated {label}?"}))["B"] == (f"Rated {labels[1]}?", True)
+
+
+def test_columns_can_be_named_and_those_found_are_listed(tmp_path):
+    (tmp_path / "a.csv").write_text("Statement,text,target\nA,unused,x\nB,unused,y\n")
+    (tmp_path / "b.jsonl").write_text('{"sentence": "C", "label": "x"}\n{"sentence": "D", "label": "y"}\n')
+    with pytest.raises(pt.ParascopeError, match=r"\['Statement', 'text', 'target'\].*--label-column"):
+        load_tasks(tmp_path)
+    with pytest.raises(pt.ParascopeError, match=r"no header with the columns statment"):
+        load_tasks(tmp_path, text_column="statment", label_column="target")
+    tasks = load_tasks(tmp_path, text_column=["statement", "sentence"], label_column=["target", "label"])
+    labels = {item.text: item.label for task in tasks for item in task.train + task.test}
+    assert labels == {"A": "x", "B": "y", "C": "x", "D": "y"}
+
+
+def test_a_full_stop_makes_no_further_label():
+    labels = ["positive", "Positive.", "U.S.", "c++", "c"]
+    task = Task.of("kind", [{"text": label, "label": label} for label in labels])
+    assert task.labels == ["c", "c++", "positive", "u.s."]
+
+
+def test_a_dataset_that_needs_a_script_is_refused_in_one_line(tmp_path):
+    (tmp_path / f"{tmp_path.name}.py").write_text("")
+    with pytest.raises(pt.ParascopeError, match=r"export it to a file.*scripts are no longer supported"):
+        next(stream_passages(str(tmp_path)))

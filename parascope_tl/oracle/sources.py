@@ -1,6 +1,6 @@
 """Where an oracle's data comes from: the user's files, hub datasets, or the generated set."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
@@ -8,7 +8,7 @@ from typing import Any
 
 from ..data.prompts import read_texts, stream_passages, stream_rows
 from ..errors import ParascopeError
-from ..files.tables import TABLE_SUFFIXES, read_table, tables_in
+from ..files.tables import TABLE_SUFFIXES, Columns, MissingColumnError, read_table, renamed, tables_in
 from .generated import generated_instructions, generated_passages, generated_tasks
 from .tasks import Task, read_task, without_leaks, wording
 
@@ -48,28 +48,54 @@ HUB_TASKS = {
 
 
 def load_tasks(
-    sources: str | Path | Sequence[str | Path] = BUILTIN, held_out: Sequence[str] | None = None
+    sources: str | Path | Sequence[str | Path] = BUILTIN,
+    held_out: Sequence[str] | None = None,
+    *,
+    text_column: str | Sequence[str] = (),
+    label_column: str | Sequence[str] = (),
+    questions: Mapping[str, str] | None = None,
 ) -> list[Task]:
-    """From files, folders of them, hub names or 'builtin', with no test text among any training rows.
+    """Load classification tasks, with no test text among any task's training rows.
 
-    The tasks named in `held_out` are never trained on. By default those are the usual held-out ones, unless
-    one is given as a file by itself.
+    Args:
+        sources: Files, folders of them, hub datasets or 'builtin'.
+        held_out: The names of the tasks that are never trained on. By default those are the usual held-out ones,
+            unless one is given as a file by itself.
+        text_column: The column that holds the texts, if it is not `text`. Of several names, the first that a file
+            has is read.
+        label_column: The column that holds the labels, if it is not `label`; likewise.
+        questions: For a task's name, the question to ask, such as {"cities": "Is this statement true?"}. It may hold
+            `{label}` and `{argument}`. Without `{label}`, the labels are yes and no, or 1 and 0.
     """
+    given = {"text": text_column, "label": label_column}
+    columns = {column: [names] if isinstance(names, str) else names for column, names in given.items() if names}
+    questions = {name.casefold(): question for name, question in (questions or {}).items()}
     tasks = []
     for source in [sources] if isinstance(sources, str | Path) else sources:
         usual = () if Path(source).is_file() else wording()["held_out"]
         kept_out = usual if held_out is None else [name.casefold() for name in held_out]
-        tasks += [replace(task, held_out=task.name in kept_out) for task in _tasks_in(source)]
+        try:
+            tasks += [replace(task, held_out=task.name in kept_out) for task in _tasks_in(source, columns, questions)]
+        except MissingColumnError as error:
+            raise ParascopeError(
+                f"{error} Or say which they are, with text_column and label_column (--text-column, --label-column)."
+            ) from None
     names = [task.name for task in tasks]
     if repeated := {name for name in names if names.count(name) > 1}:
         raise ParascopeError(f"Two tasks are called {min(repeated)!r}. Rename a file, or leave one out.")
-    if unknown := {name.casefold() for name in held_out or ()} - set(names):
-        raise ParascopeError(f"There is no task {min(unknown)!r} to hold out, only {', '.join(names)}.")
+    for purpose, named in (("hold out", held_out or ()), ("give a question", questions)):
+        if unknown := {name.casefold() for name in named} - set(names):
+            raise ParascopeError(f"There is no task {min(unknown)!r} to {purpose}, only {', '.join(names)}.")
     return without_leaks(tasks)
 
 
 def load_passages(source: str | Path, count: int) -> list[str]:
-    """Texts for context prediction."""
+    """Load texts for context prediction.
+
+    Args:
+        source: A table with a `text` column, a hub dataset or 'builtin'.
+        count: The most texts to load.
+    """
     if source == BUILTIN:
         return list(islice(generated_passages(), count))
     texts = stream_passages(str(source)) if _is_hub_name(source) else (text for _, text in read_texts(source))
@@ -77,7 +103,12 @@ def load_passages(source: str | Path, count: int) -> list[str]:
 
 
 def load_instructions(source: str | Path, count: int) -> list[dict[str, str]]:
-    """Rows of system-prompt QA: `system`, `prompt`, perhaps `reply`, `question` and `answer`."""
+    """Load questions about system prompts.
+
+    Args:
+        source: A table or hub dataset with `system`, `prompt`, `question`, `answer` and perhaps `reply`, or 'builtin'.
+        count: The most rows to load.
+    """
     if source == BUILTIN:
         return list(islice(generated_instructions(), count))
     if _is_hub_name(source):
@@ -91,29 +122,38 @@ def _is_hub_name(source: str | Path) -> bool:
     return not is_local and len(path.parts) == 2
 
 
-def _tasks_in(source: str | Path) -> list[Task]:
+def _tasks_in(source: str | Path, columns: Columns, questions: Mapping[str, str]) -> list[Task]:
     path = Path(source)
     if source == BUILTIN:
-        return generated_tasks()
-    if path.is_dir():
-        if not (paths := tables_in(path)):
-            raise ParascopeError(f"{path} holds no task files. Each is a table with `text` and `label` columns.")
-        return [read_task(own) for own in paths]
-    if str(source) in HUB_TASKS or _is_hub_name(source):
-        known = HUB_TASKS.get(str(source), _HubTask(path.name.casefold(), {"text": "text", "label": "label"}))
-        return [Task.of(known.task, _hub_rows(str(source), known))]
-    return [read_task(path)]
+        return [_reworded(task, questions[task.name]) if task.name in questions else task for task in generated_tasks()]
+    if not path.is_dir() and (str(source) in HUB_TASKS or _is_hub_name(source)):
+        known = HUB_TASKS.get(str(source))
+        name = known.task if known else path.name.casefold()
+        rows = _known_hub_rows(str(source), known) if known else _hub_rows(str(source), columns)
+        return [Task.of(name, rows, questions.get(name, ""))]
+    if not (paths := tables_in(path) if path.is_dir() else [path]):
+        raise ParascopeError(f"{path} holds no task files. Each is a table with `text` and `label` columns.")
+    return [read_task(file, columns, questions.get(file.stem.casefold(), "")) for file in paths]
 
 
-def _hub_rows(name: str, known: _HubTask) -> Iterator[dict[str, Any]]:
+def _reworded(task: Task, question: str) -> Task:
+    splits = {"train": task.train, "test": task.test}
+    rows = (vars(item) | {"split": split} for split, items in splits.items() for item in items)
+    return Task.of(task.name, rows, question)
+
+
+def _hub_rows(name: str, columns: Columns) -> Iterator[dict[str, str]]:
+    for given in islice(stream_rows(name, []), _HUB_ROWS):
+        row = renamed(name, given, {"text": ["text"], "label": ["label"], **columns})
+        if row["text"] not in (None, "") and row["label"] not in (None, ""):
+            yield {column: str(row[column]).strip() for column in ("text", "label")}
+
+
+def _known_hub_rows(name: str, known: _HubTask) -> Iterator[dict[str, Any]]:
     splits = {"train": "train", known.test_split: "test"} if known.test_split else {"train": ""}
     for theirs, ours in splits.items():
         for given in islice(stream_rows(name, list(known.columns.values()), theirs, **known.options), _HUB_ROWS):
             label = given[known.columns["label"]]
-            if known.labels is None and isinstance(label, int):
-                raise ParascopeError(
-                    f"The labels of {name} are numbers. Export it to a file with words in their place."
-                )
             if known.labels is None or label in known.labels:
                 row = {column: str(given[source]).strip() for column, source in known.columns.items()}
                 yield row | {"split": ours} | ({"label": known.labels[label]} if known.labels else {})
