@@ -45,19 +45,12 @@ def run(command: type[Command], args: Sequence[str] | None = None, prog: str | N
     if isinstance(options, Experiment) and options.quick:
         options = tyro.cli(command, args=args, prog=prog, default=command(**options.quick_defaults))
     try:
-        _require_not_negative(options)
         _carry_out(options)
     except (ParascopeError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         print("Stopped. Finished files are kept.", file=sys.stderr)
         sys.exit(130)
-
-
-def _require_not_negative(options: Command) -> None:
-    for name in ("seed", "temperature"):
-        if not (value := getattr(options, name, 0)) >= 0:
-            raise ParascopeError(f"--{name} must be 0 or more, not {value}.")
 
 
 def _carry_out(options: Command) -> None:

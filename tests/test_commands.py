@@ -172,7 +172,7 @@ def test_the_encoder_may_not_be_the_scoring_embedder(flags, embedder):
 def test_a_users_own_files_are_not_overwritten(flags, tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "out/results.csv").write_text("mine")
-    with pytest.raises(SystemExit, match="not from a run"):
+    with pytest.raises(SystemExit, match="would be lost"):
         main(["layer-scrub", *flags])
     assert (tmp_path / "out/results.csv").read_text() == "mine"
 

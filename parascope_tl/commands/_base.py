@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from abc import ABC, abstractmethod
-from dataclasses import asdict, dataclass
+from collections.abc import Collection
+from dataclasses import MISSING, dataclass, fields
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -22,6 +25,9 @@ if TYPE_CHECKING:
     from ..scope import Scope
     from ..text.boundaries import BoundaryRule
     from ..viz.report import Report
+    from ._output import Outputs, RunFolder
+
+_ARTEFACTS = ("config.json", "*.safetensors")
 
 
 @dataclass(frozen=True)
@@ -54,8 +60,33 @@ class Command(ABC):
     def run(self) -> Results | None:
         """Do the work. Import heavy libraries in here, so that --help need not wait for them."""
 
+    def check(self) -> None:
+        """Refuse bad options before anything is loaded or written. An override calls `super().check()` too."""
+        for name in ("seed", "temperature"):
+            if not (value := getattr(self, name, 0)) >= 0:
+                raise ParascopeError(f"--{name} must be 0 or more, not {value}.")
+
+    def outputs(self) -> Outputs:
+        """Each path that the command writes, with its kind. By default --out, if there is one, is a JSON Lines file."""
+        out = getattr(self, "out", None)
+        return {out: "table", cache_beside(out): "folder"} if out else {}
+
+    def inputs(self, without: Collection[str] = ()) -> list[Path]:
+        """Every file or folder that an option names, other than --out and the options in `without`."""
+        names = [field.name for field in fields(self) if "Literal" not in str(field.type)]
+        values = [getattr(self, name) for name in names if name not in ("out", *without)]
+        items = [item for value in values for item in (value if isinstance(value, tuple) else [value])]
+        return [Path(item) for item in items if isinstance(item, str | Path) and os.path.exists(item)]
+
     def execute(self) -> None:
-        """Run the command as the command line does."""
+        """Check the options and the output paths, and then run, as the command line does."""
+        from ._output import check_outputs
+
+        self.check()
+        check_outputs(self.outputs(), self.inputs())
+        self._run_and_save()
+
+    def _run_and_save(self) -> None:
         self.run()
 
 
@@ -126,6 +157,12 @@ class Chatting(Loading):
     concurrency: int = 8
     """The most requests to the server at one time."""
 
+    def check(self) -> None:
+        from ..data.chat import require_safe_server
+
+        super().check()
+        require_safe_server(self.server, self.key_variable)
+
     def load_chat(self, model: str, cache: Path) -> ChatModel:
         from ..data.chat import LocalChat, ServerChat
 
@@ -141,7 +178,7 @@ class FromCorpus(Command):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reporting(Command):
+class Reporting(Loading):
     """A command whose `Results` are saved in a run folder, beside the options that gave them."""
 
     out: Path | None = None
@@ -154,28 +191,41 @@ class Reporting(Command):
     def run(self) -> Results: ...
 
     @property
-    def settings(self) -> dict[str, Any]:
-        """The options, as config.json holds them."""
-        return json.loads(
-            json.dumps({name: value for name, value in asdict(self).items() if name != "out"}, default=str)
-        )
-
-    @property
-    def fixed_settings(self) -> dict[str, Any]:
-        return {name: value for name, value in self.settings.items() if name not in (*self.may_change, "device_map")}
-
-    @property
     def folder(self) -> Path:
+        """The run folder."""
         from ..files.cache import digest
 
-        return self.out or Path("runs") / f"{re.sub('[- ]', '_', self.name)}-{digest(self.fixed_settings)[:6]}"
+        fixed = {name: getattr(self, name) for name in self._fixed_defaults()}
+        return self.out or Path("runs") / f"{re.sub('[- ]', '_', self.name)}-{digest(fixed)[:6]}"
 
-    def execute(self) -> None:
-        from ._output import run_folder
+    def outputs(self) -> Outputs:
+        from ._output import LAYOUT
 
-        with run_folder(self.folder, self.settings, self.fixed_settings) as run:
+        return {self.folder: LAYOUT, self.folder / ".cache": "folder"}
+
+    def load_scope(self, model: str, boundary: str | BoundaryRule = "paragraph") -> Scope:
+        scope = super().load_scope(model, boundary)
+        self._run_folder.record_model(model, scope)
+        return scope
+
+    def _run_and_save(self) -> None:
+        with self._run_folder.held():
             results = self.run()
-            run.finish(results.scope, results.report, results.table, results.samples)
+            self._run_folder.save(results.report, results.table, results.samples, results.scope)
+
+    def _fixed_defaults(self) -> dict[str, Any]:
+        free = ("out", "device_map", *self.may_change)
+        fixed = [field for field in fields(self) if field.name not in free]
+        return _as_json({f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in fixed})
+
+    @cached_property
+    def _run_folder(self) -> RunFolder:
+        from ._output import RunFolder
+
+        options = _as_json({field.name: getattr(self, field.name) for field in fields(self) if field.name != "out"})
+        # Models and the toolkit's own folders are known by their identities, not by their files.
+        tables = [path for path in self.inputs(self.may_change) if not any(map(any, map(path.glob, _ARTEFACTS)))]
+        return RunFolder(self.folder, self.name, options, self._fixed_defaults(), tables)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -196,9 +246,9 @@ def print_table(table: pd.DataFrame) -> None:
 
 
 def cache_beside(output: Path) -> Path:
+    """Where a command whose output is one file keeps its finished work."""
     return output.parent / ".cache"
 
 
-def require_json_lines(output: Path) -> None:
-    if output.suffix.lower() != ".jsonl" or output.is_dir():
-        raise ParascopeError(f"The output is JSON Lines, so name a file that ends in .jsonl, not {output}.")
+def _as_json(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=str))

@@ -1,27 +1,42 @@
-"""An experiment's output folder, which never mixes the results of different settings or inputs."""
+"""What commands write: the check of their output paths, and an experiment's run folder."""
 
-import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 
-from .. import processes
 from ..errors import ParascopeError
-from ..files.atomic import write_bytes, write_json_lines, write_text
+from ..files.atomic import check_table, file_hash, write_bytes, write_json_lines, write_text
 from ..files.cache import digest
 from ..files.formats import Format
-from ..files.outputs import exclusive, require_same_settings
+from ..files.outputs import Layout, check_file, check_folder, output_folder, require_same_settings
 from ..files.tables import tables_in, write_csv
+from ..hooks.identity import ModelIdentity
 from ..scope import Scope
 from ..viz.report import Report
 
 FORMAT = Format("run", 1)
-_OUTPUTS = ("results.csv", "samples.jsonl", "report.html")
-_INPUT_OPTIONS = ("pairs", "prompts", "texts", "passages", "tasks", "instructions", "scores")
+REPORT_FILES = ("results.csv", "report.html", "*.png")
+LAYOUT = Layout(FORMAT, "config.json", (*REPORT_FILES, "samples.jsonl"), work=("*",))
+
+Outputs = dict[Path, Layout | Format | Literal["table", "folder"]]
+"""What each path becomes: a folder of a layout, a file of a format, a JSON Lines table or a folder of outputs."""
+
+
+def check_outputs(outputs: Outputs, inputs: Sequence[Path]) -> None:
+    """Refuse any output that is an input, lies in a model's folder or would replace what we did not write."""
+    for path, kind in outputs.items():
+        if isinstance(kind, Format):
+            check_file(path, kind.wrote, inputs)
+        elif kind != "table":
+            check_folder(path, kind if isinstance(kind, Layout) else None, inputs)
+        elif path.suffix.lower() == ".jsonl":
+            check_table(path, inputs)
+        else:
+            raise ParascopeError(f"The output is JSON Lines, so name a file that ends in .jsonl, not {path}.")
 
 
 def records(table: pd.DataFrame) -> list[dict[str, Any]]:
@@ -30,6 +45,7 @@ def records(table: pd.DataFrame) -> list[dict[str, Any]]:
 
 
 def save_report(folder: Path, report: Report, results: pd.DataFrame) -> None:
+    """Write results.csv, the figures and report.html."""
     write_csv(folder / "results.csv", results)
     for name, png in report.figures.items():
         write_bytes(folder / f"{name}.png", png)
@@ -37,51 +53,81 @@ def save_report(folder: Path, report: Report, results: pd.DataFrame) -> None:
     print(f"Report: {folder / 'report.html'}")
 
 
-@dataclass(frozen=True)
-class Run:
-    folder: Path
-    settings: dict[str, Any]
-    inputs: dict[str, str]
+class RunFolder:
+    """An experiment's folder, which never mixes the results of different options, input files or models.
 
-    def finish(self, scope: Scope | None, report: Report, results: pd.DataFrame, samples: pd.DataFrame) -> None:
+    Args:
+        path: The folder.
+        command: The name of the command.
+        options: All its options.
+        defaults: The default of each option that a second run must repeat.
+        inputs: The files and folders of tables that it reads.
+    """
+
+    def __init__(
+        self, path: Path, command: str, options: dict[str, Any], defaults: Mapping[str, Any], inputs: Sequence[Path]
+    ) -> None:
+        self.path, self._defaults = path, defaults
+        hashes = {str(given): _hash_tables(given) for given in inputs}
+        self._config: dict[str, Any] = {"command": command, "options": options, "inputs": hashes, "models": {}}
+        self._stored: dict[str, Any] = {}
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep other runs out. An earlier config.json stays until new results replace those that it describes."""
+        with output_folder(self.path, LAYOUT, self._config, require_same=self._require_same) as stored:
+            self._stored, before = stored or {}, set(self.path.iterdir())
+            try:
+                yield
+            except BaseException:
+                # A run that made nothing must not leave a claim on files that the user puts here later.
+                if stored is None and set(self.path.iterdir()) == before:
+                    (self.path / LAYOUT.manifest).unlink(missing_ok=True)
+                raise
+
+    def record_model(self, name: str, scope: Scope) -> None:
+        """Note a model that the run has loaded, and refuse one that is not what the earlier run had by that name."""
+        dtype = _dtype_name(scope)
+        if stored := self._stored.get("models", {}).get(name):
+            ModelIdentity(**stored["identity"]).require(scope.identity, f"The run in {self.path}")
+            require_same_settings(self.path, {"dtype": stored["dtype"]}, {"dtype": dtype})
+        self._config["models"][name] = {"identity": asdict(scope.identity), "dtype": dtype, "device": str(scope.device)}
+
+    def save(self, report: Report, results: pd.DataFrame, samples: pd.DataFrame, scope: Scope | None) -> None:
+        """Write config.json, samples.jsonl and the report. `scope` is the model that was studied, if only one was."""
+        options, models = self._config["options"], self._config["models"]
+        dtypes = {_dtype_name(scope)} if scope else {model["dtype"] for model in models.values()}
+        if len(dtypes) == 1:
+            options = options | {"dtype": dtypes.pop()}
         report.section("Settings", repr(scope) if scope else "")
-        report.table(pd.DataFrame({"option": list(self.settings), "value": map(str, self.settings.values())}))
-        model = asdict(scope.identity) if scope else None
+        report.table(pd.DataFrame({"option": list(options), "value": map(str, options.values())}))
+        studied = asdict(scope.identity) if scope else None
+        models = self._stored.get("models", {}) | models
         FORMAT.save_manifest(
-            self.folder / "config.json", {"options": self.settings, "inputs": self.inputs, "model": model}
+            self.path / LAYOUT.manifest, self._config | {"options": options, "models": models, "model": studied}
         )
-        write_json_lines(self.folder / "samples.jsonl", records(samples))
-        save_report(self.folder, report, results)
+        write_json_lines(self.path / "samples.jsonl", records(samples))
+        save_report(self.path, report, results)
+
+    def _require_same(self, stored: Mapping[str, Any]) -> None:
+        command, options = self._config["command"], self._config["options"]
+        if stored.get("command", command) != command or stored["options"].keys() - options.keys():
+            raise ParascopeError(f"{self.path} holds the results of another command. Use another folder, or delete it.")
+        # An option that is newer than the stored run counts as having had its default.
+        earlier = {name: stored["options"].get(name, default) for name, default in self._defaults.items()}
+        if None in (earlier["dtype"], options["dtype"]):
+            del earlier["dtype"]  # it is known only once the model has loaded
+        require_same_settings(self.path, earlier, {name: options[name] for name in earlier})
+        for path, old_hash in stored.get("inputs", {}).items():
+            if self._config["inputs"].get(path) != old_hash:
+                raise ParascopeError(
+                    f"{path} has changed since the run in {self.path}. Use another folder, or delete it."
+                )
 
 
-@contextmanager
-def run_folder(folder: Path, settings: dict[str, Any], fixed: dict[str, Any]) -> Iterator[Run]:
-    """Hold the output folder. One that has the results of other settings is refused."""
-    config, inputs = folder / "config.json", _hash_inputs(settings)
-    with exclusive(folder):
-        held = {path.name for path in folder.iterdir()} - {".lock"}
-        stored = FORMAT.load_manifest(config) if config.name in held else {}
-        # A run that failed before it made anything leaves only its configuration, which protects nothing.
-        if has_work := bool(stored) and len(held) > 1:
-            require_same_settings(folder, {name: stored["options"].get(name) for name in fixed}, fixed)
-            for path in (path for path, old in stored.get("inputs", {}).items() if inputs.get(path) != old):
-                raise ParascopeError(f"{path} has changed since the run in {folder}. Use another folder, or delete it.")
-        elif clashes := [name for name in held if name in _OUTPUTS or name.endswith(".png")]:
-            raise ParascopeError(f"{folder} holds a {min(clashes)} that is not from a run. Use another folder.")
-        processes.wait()
-        if not has_work:  # otherwise it describes the results that are there, until new ones replace them
-            FORMAT.save_manifest(config, {"options": settings, "inputs": inputs})
-        yield Run(folder, settings, inputs)
+def _dtype_name(scope: Scope) -> str:
+    return str(scope.dtype).removeprefix("torch.")
 
 
-def _hash_inputs(settings: dict[str, Any]) -> dict[str, str]:
-    """Of each file or folder of tables that the options name."""
-    values = [settings.get(name) for name in _INPUT_OPTIONS]
-    given = [own for value in values for own in (value if isinstance(value, list) else [value])]
-    paths = [Path(own) for own in given if isinstance(own, str) and Path(own).exists()]
-    return {str(path): digest(list(map(_hash, tables_in(path) if path.is_dir() else [path])))[:16] for path in paths}
-
-
-def _hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _hash_tables(path: Path) -> str:
+    return digest([file_hash(file) for file in (tables_in(path) if path.is_dir() else [path])])[:16]

@@ -12,6 +12,7 @@ from ._base import FromCorpus, Loading, Seeded
 if TYPE_CHECKING:
     from ..data.corpus import Corpus
     from ..decoders.lora_autoencoder import LoraAutoencoder
+    from ._output import Outputs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +56,11 @@ class TrainAutoencoder(AutoencoderSettings, FromCorpus):
     """The autoencoder's folder."""
 
     name = "autoencoder"
+
+    def outputs(self) -> Outputs:
+        from ..decoders.lora_autoencoder import LAYOUT
+
+        return {self.out: LAYOUT}
 
     def run(self) -> None:
         from ..data.corpus import Corpus

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ..data.corpus import Corpus
     from ..data.corpus_writer import Source
     from ..scope import Scope
+    from ._output import Outputs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +45,6 @@ class CorpusSettings(PromptSettings, Studying):
         from ..data.prompts import read_prompts, read_texts, set_apart
         from ..files.cache import digest
 
-        self.check_prompt_settings()
         if texts := self.texts:
             if self.prompts or self.writer:
                 raise ParascopeError("--texts already has its prompts, so drop --prompts and --writer.")
@@ -96,6 +96,11 @@ class MakeCorpus(CorpusSettings):
     """The corpus folder."""
 
     name = "corpus"
+
+    def outputs(self) -> Outputs:
+        from ..data.corpus import LAYOUT
+
+        return {self.out: LAYOUT, self.out / ".cache": "folder"}
 
     def run(self) -> None:
         sources = self.corpus_sources(self.out)

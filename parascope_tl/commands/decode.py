@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from .. import defaults
 from ..errors import ParascopeError, require_positive
-from ._base import Command, FromCorpus, Loading, Seeded, cache_beside, require_json_lines
+from ._base import Command, FromCorpus, Loading, Seeded, cache_beside
 from .train import Stages
 
 if TYPE_CHECKING:
@@ -86,11 +86,10 @@ class Decode(DecodeSettings, Loading, Seeded, FromCorpus):
     def run(self) -> None:
         from ..data.corpus import Corpus
         from ..decoders.oracle import OracleParaScope
-        from ..files.atomic import write_json_lines
+        from ..files.atomic import save_table
         from ..probes.probe import Probe
         from ._output import records
 
-        require_json_lines(self.out)
         self.check_decode_settings()
         corpus, probes = Corpus(self.corpus), (Probe.load(self.probe), Probe.load(self.context_probe))
         scope = self.load_scope(self.model or corpus.model.name, corpus.boundary)
@@ -98,5 +97,5 @@ class Decode(DecodeSettings, Loading, Seeded, FromCorpus):
         oracle = OracleParaScope.load(scope, self.oracle) if self.oracle else None
         stages = Stages(corpus, autoencoder, probes, oracle)
         decoded = self.decode_held_out(scope, stages, self.seed, cache_beside(self.out))
-        write_json_lines(self.out, records(decoded.assign(encoder=autoencoder.encoder.name)))
+        save_table(self.out, records(decoded.assign(encoder=autoencoder.encoder.name)))
         print(f"Decodings: {self.out}")

@@ -12,6 +12,7 @@ from ._base import Loading, Seeded
 
 if TYPE_CHECKING:
     from ..oracle.tasks import Task
+    from ._output import Outputs
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,11 @@ class OracleTrain(LessonSettings, OracleModel):
 
     name = "oracle train"
     section = "Oracles"
+
+    def outputs(self) -> Outputs:
+        from ..oracle.config import LAYOUT
+
+        return {self.out: LAYOUT}
 
     def run(self) -> None:
         from ..oracle.questions import Drill, training_questions

@@ -45,14 +45,12 @@ class Outline(FromTrained, Chatting):
         import pandas as pd
 
         from ..analysis.outline import SAME, UNRELATED, outline_study
-        from ..data.chat import require_safe_server
         from ..scoring.cosine import Embedder, require_independent
         from ..scoring.judge import Judge
         from ..scoring.rubrics import OUTLINE_RUBRIC
         from ..viz.report import Report, with_intervals
         from ._results import describe_judge
 
-        require_safe_server(self.server, self.key_variable)
         require_positive(judged_documents=self.judged_documents)
         trained, cache = self.open_trained(), self.folder / ".cache"
         autoencoder, embedder = (

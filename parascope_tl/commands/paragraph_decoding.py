@@ -1,13 +1,18 @@
 """`parascope-tl paragraph-decoding`."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from .. import defaults
 from ._base import Experiment, Results
 from .decode import DecodeSettings
 from .score import ScoreSettings
 from .train import TrainSettings
+
+if TYPE_CHECKING:
+    from ._output import Outputs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,15 +41,16 @@ class ParagraphDecoding(Experiment, TrainSettings, DecodeSettings, ScoreSettings
         "cheats": (5,),
     }
 
+    def outputs(self) -> Outputs:
+        return super().outputs() | self.stage_outputs(self.folder, not self.autoencoder, self.oracle)
+
     def run(self) -> Results:
-        from ..data.chat import require_safe_server
         from ..decoders.lora_autoencoder import LoraAutoencoder
         from ..scoring.cosine import require_independent
         from ..scoring.table import score_table
         from ..viz.report import Report
         from ._results import describe_results
 
-        require_safe_server(self.server, self.key_variable)
         self.check_decode_settings()
         folder = self.folder
         sources = self.corpus_sources(folder / "corpus")

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ..decoders.oracle import OracleDesign, OracleParaScope
     from ..probes.probe import Probe
     from ..scope import Scope
+    from ._output import Outputs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +74,11 @@ class TrainParagraphOracle(ParagraphOracleSettings, Loading, FromCorpus):
     """Where the corpus's model is, if it has moved."""
 
     name = "paragraph-oracle"
+
+    def outputs(self) -> Outputs:
+        from ..decoders.oracle import LAYOUT
+
+        return {self.out: LAYOUT}
 
     def run(self) -> None:
         from ..data.corpus import Corpus

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ..data.corpus import Corpus
     from ..probes.encoders import Encoder
     from ..probes.probe import Probe
+    from ._output import Outputs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,12 +49,14 @@ class FitProbe(ProbeSettings, FromCorpus):
 
     name = "probe"
 
-    def run(self) -> None:
-        from ..data.corpus import Corpus
-        from ..files.outputs import check_file
+    def outputs(self) -> Outputs:
         from ..probes.probe import FORMAT
 
-        check_file(self.out, FORMAT.wrote)
+        return {self.out: FORMAT}
+
+    def run(self) -> None:
+        from ..data.corpus import Corpus
+
         corpus = Corpus(self.corpus)
         sites = corpus.take("train", 1).select(self.sites).sites if self.sites else None
         encoder = load_encoder(self.encoder, self.device)

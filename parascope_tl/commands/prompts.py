@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .. import defaults
 from ..errors import ParascopeError, require_positive
-from ._base import Chatting, Seeded, cache_beside, require_json_lines
+from ._base import Chatting, Seeded, cache_beside
 
 _DOCUMENTS = 2400
 _CHUNK = 1024
@@ -27,11 +27,12 @@ class PromptSettings(Chatting, Seeded):
     """The hub dataset that the writer streams when no passages are given."""
 
     def write_prompts(self, path: Path) -> None:
-        from ..files.atomic import write_json_lines
+        from ..files.atomic import save_table
 
-        write_json_lines(path, ({"prompt": prompt} for prompt in self.make_prompts(cache_beside(path))))
+        save_table(path, ({"prompt": prompt} for prompt in self.make_prompts(cache_beside(path))))
 
-    def check_prompt_settings(self) -> None:
+    def check(self) -> None:
+        super().check()
         require_positive(documents=self.documents)
         if not self.writer and (self.passages or self.dataset != PromptSettings.dataset):
             raise ParascopeError("Passages need a chat model to turn them into prompts. Name one with --writer.")
@@ -42,7 +43,6 @@ class PromptSettings(Chatting, Seeded):
         from ..data.prompts import read_prompts
         from ..data.writing_prompts import builtin_prompts
 
-        self.check_prompt_settings()
         if self.prompts:
             return islice(read_prompts(self.prompts), self.documents)
         if self.writer:
@@ -78,6 +78,5 @@ class Prompts(PromptSettings):
     name = "prompts"
 
     def run(self) -> None:
-        require_json_lines(self.out)
         self.write_prompts(self.out)
         print(f"Prompts: {self.out}")

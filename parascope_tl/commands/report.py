@@ -1,14 +1,19 @@
 """`parascope-tl report`."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import tyro
 
 from ..errors import ParascopeError
 from ._base import Command
 
-_OWN_HEADER = b"rows,score,method,"
+if TYPE_CHECKING:
+    from ..files.outputs import Layout
+    from ._output import Outputs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +27,11 @@ class MakeReport(Command):
 
     name = "report"
 
+    def outputs(self) -> Outputs:
+        return {self.out: _layout()}
+
     def run(self) -> None:
+        from ..files.atomic import file_hash
         from ..files.outputs import exclusive
         from ..viz.report import Report
         from ._output import save_report
@@ -31,14 +40,23 @@ class MakeReport(Command):
         scored, report = read_scored(self.table), Report("Decoding the next paragraph")
         if (scored.groupby(["document", "paragraph"]).method.nunique() != scored.method.nunique()).any():
             raise ParascopeError(f"The methods in {self.table} guess different paragraphs. Keep those that all share.")
-        with exclusive(self.out):
-            _require_only_a_report(self.out)
-            save_report(self.out, report, describe_results(report, scored))
+        results, layout = describe_results(report, scored), _layout()
+        with exclusive(self.out, layout):
+            source = {"table": str(self.table), "sha256": file_hash(self.table)}
+            layout.format.save_manifest(self.out / layout.manifest, source)
+            save_report(self.out, report, results)
 
 
-def _require_only_a_report(folder: Path) -> None:
-    """An earlier report is replaced, and nothing else is."""
+def _layout() -> Layout:
+    from ..files.formats import Format
+    from ..files.outputs import Layout
+    from ._output import REPORT_FILES
+
+    return Layout(Format("report", 1), "report.json", REPORT_FILES, recognise=_is_report_without_manifest)
+
+
+def _is_report_without_manifest(folder: Path) -> bool:
+    """As release 0.3 wrote one. An experiment's results can have the same header, but have a config.json too."""
     results = folder / "results.csv"
-    clashes = [path for path in (results, folder / "report.html") if path.exists()]
-    if clashes and not (results.exists() and results.read_bytes().startswith(_OWN_HEADER)):
-        raise ParascopeError(f"{clashes[0]} is not from an earlier report, and would be lost. Use another folder.")
+    is_alone = results.is_file() and not (folder / "config.json").exists()
+    return is_alone and results.read_bytes().startswith(b"rows,score,method,")

@@ -10,7 +10,7 @@ import tyro
 
 from .. import defaults
 from ..errors import ParascopeError
-from ._base import Chatting, Embedding, cache_beside, require_json_lines
+from ._base import Chatting, Embedding, cache_beside
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -55,13 +55,12 @@ class Score(ScoreSettings):
     def run(self) -> None:
         import pandas as pd
 
-        from ..files.atomic import write_json_lines
+        from ..files.atomic import save_table
         from ..scoring.cosine import require_independent
         from ..scoring.table import score_table
         from ._output import records
         from ._results import PLACE, read_candidates
 
-        require_json_lines(self.out)
         rows = read_candidates(self.table)
         table = pd.DataFrame(rows)
         if specificity := set(PLACE) <= set(table):
@@ -70,7 +69,7 @@ class Score(ScoreSettings):
             require_independent(self.embedder, str(encoder))
         scores = score_table(table, *self.load_scorers(cache_beside(self.out)), specificity)
         # The rows as they were read: a DataFrame would turn whole numbers with gaps into floats.
-        write_json_lines(self.out, (row | own for row, own in zip(rows, records(scores), strict=True)))
+        save_table(self.out, (row | own for row, own in zip(rows, records(scores), strict=True)))
         print(summary(scores.join(table.filter(["method", "document"]))).to_string(index=False))
 
 

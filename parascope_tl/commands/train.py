@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ..probes.encoders import Encoder
     from ..probes.probe import Probe
     from ..scope import Scope
+    from ._output import Outputs
 
 
 _WINDOW = 8
@@ -37,6 +38,20 @@ class Stages:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings(CorpusSettings, AutoencoderSettings, ProbeSettings, ParagraphOracleSettings):
+    def stage_outputs(self, folder: Path, with_autoencoder: bool = True, with_oracle: bool = True) -> Outputs:
+        """What `train_decoders` writes."""
+        from ..data import corpus
+        from ..decoders import lora_autoencoder, oracle, trained
+        from ..probes.probe import FORMAT
+
+        outputs: Outputs = {folder / trained.CORPUS: corpus.LAYOUT}
+        outputs |= {folder / trained.PROBE: FORMAT, folder / trained.CONTEXT_PROBE: FORMAT}
+        if with_autoencoder:
+            outputs[folder / trained.AUTOENCODER] = lora_autoencoder.LAYOUT
+        if with_oracle:
+            outputs[folder / trained.PARAGRAPH_ORACLE] = oracle.LAYOUT
+        return outputs
+
     def train_decoders(
         self,
         scope: Scope,
@@ -100,6 +115,15 @@ class TrainAll(TrainSettings):
 
     name = "train"
     section = "First steps"
+
+    def outputs(self) -> Outputs:
+        from ..decoders.trained import ORACLE
+        from ..oracle.config import LAYOUT
+        from ._output import FORMAT
+
+        # config.json is not written here, but `Trained` reads it.
+        outputs: Outputs = {self.out: "folder", self.out / "config.json": FORMAT, self.out / ORACLE: LAYOUT}
+        return outputs | self.stage_outputs(self.out)
 
     def run(self) -> None:
         from ..decoders import trained
