@@ -1,7 +1,11 @@
+import re
 import shutil
+from functools import partial
 
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
+from matplotlib.legend import Legend
 
 import parascope_tl as pt
 from parascope_tl.commands.oracle_eval import describe_evaluation
@@ -78,3 +82,52 @@ def test_an_evaluation_shows_markup_as_text(shown):
 def test_scores_must_match_the_tokens():
     with pytest.raises(pt.ParascopeError, match="2 tokens and 1 scores"):
         token_view(["a", "b"], [1.0])
+
+
+def test_a_score_has_one_colour_in_every_view(browser):
+    report = Report("Colours")
+    report.view(token_view(["weak", "fair"], [-0.03, 0.4], limit=1))
+    report.view(token_view(["weak"], [-0.03], limit=1, label="cosine"))
+    report.view(sample_view([[[("weak", -0.03)]]], ("Outer", ["0"]), ("Inner", ["0"])))
+    page = browser.new_context(offline=True).new_page()
+    page.set_content(report.html())
+    page.get_by_text("weak", exact=True).nth(2).wait_for(timeout=20_000)
+    colours = page.get_by_text("weak", exact=True).evaluate_all("all => all.map(one => one.style.backgroundColor)")
+    assert len(set(colours)) == 1
+    assert min(map(int, re.findall(r"\d+", colours[0]))) > 240
+    assert "cosine: -1 1" in " ".join(page.inner_text("body").split())
+
+
+MEANS = pd.DataFrame(
+    {
+        "x": x,
+        "mean": n / 9,
+        "low": 0.0,
+        "high": 1.0,
+        "line": f"a rather long name $\\bad{n + 9 * panel}$",
+        "panel": panel,
+    }
+    for panel in range(2)
+    for n in range(9)
+    for x in range(3)
+)
+
+
+@pytest.mark.parametrize("is_given", [False, True])
+@pytest.mark.parametrize("draw", [partial(plots.curves, y_label="y"), plots.dots])
+def test_legends_name_every_series_and_cover_nothing(draw, is_given):
+    ax = Figure(figsize=(9, 6), layout="constrained").subplots(1, 2) if is_given else None
+    figure = draw(MEANS, "x", "line", "panel", "x", ax=ax)
+    figure.draw_without_rendering()
+    assert not is_given or figure is ax[0].figure
+    legends = figure.findobj(Legend)
+    assert {text.get_text() for legend in legends for text in legend.texts} == set(MEANS.line)
+    others = [*figure.axes, *(axes.xaxis.label for axes in figure.axes)]
+    for number, legend in enumerate(legends):
+        box = legend.get_window_extent()
+        assert not any(box.overlaps(other.get_window_extent()) for other in others + legends[:number])
+
+
+def test_axes_must_match_the_panels():
+    with pytest.raises(pt.ParascopeError, match="2 panels, and `ax` has 1"):
+        plots.dots(MEANS, "x", "line", "panel", "x", ax=Figure().subplots())

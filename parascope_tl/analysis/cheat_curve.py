@@ -30,7 +30,7 @@ class CheatCurve:
         table = method_scores(self.samples)
         return table.assign(k=table.method.map(tokens_shown))
 
-    def plot(self) -> plots.Plot:
+    def plot(self) -> plots.Figure:
         cosines = self.scores.query("score == 'cosine'")
         curve = cosines.dropna(subset="k").sort_values("k").assign(method="cheat-k")
         levels = [cosines[cosines.k.isna()].assign(k=k) for k in (0, curve.k.max())]

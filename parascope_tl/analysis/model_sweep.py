@@ -53,7 +53,7 @@ class Sweep:
         parts = [method_scores(own).assign(model=model) for model, own in rows.groupby("model", sort=False)]
         return pd.concat(parts, ignore_index=True).query("score != 'lookahead'")
 
-    def plot(self) -> plots.Plot:
+    def plot(self) -> plots.Figure:
         table = self.scores.query("score == 'cosine'").assign(panel="Each model guesses its own paragraphs")
         return plots.dots(table, "method", "model", "panel", "cosine with the true paragraph, with its 95% interval")
 

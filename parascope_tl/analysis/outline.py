@@ -46,7 +46,7 @@ class Outlines:
     def scores(self) -> pd.DataFrame:
         return summarise(self.samples, "cosine", ["method"], "document")
 
-    def plot(self) -> plots.Plot:
+    def plot(self) -> plots.Figure:
         return plots.violins(self.samples, "method", ["cosine"], [self.scores], truth="outline")
 
     def judged(self, judge: Judge, documents: int | None = None) -> pd.DataFrame:

@@ -33,7 +33,7 @@ def weight_norms(probe: Probe) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def plot_norms(norms: pd.DataFrame) -> plots.Plot:
+def plot_norms(norms: pd.DataFrame) -> plots.Figure:
     table = norms.assign(panel="The probe's weights on each layer's output")
     figure = plots.curves(table, "layer", "kind", "panel", "layer", "Frobenius norm")
     even = float(np.sqrt(np.mean(norms["mean"] ** 2)))

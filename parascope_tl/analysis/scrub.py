@@ -68,7 +68,7 @@ class Scrub:
         table = pd.DataFrame(rows, columns=["pair", "direction", "topic_a", "topic_b", "switch"])
         return table.astype({"switch": "Int64"})
 
-    def plot(self) -> plots.Plot:
+    def plot(self) -> plots.Figure:
         curve = self.curve.merge(self.switches).astype({"switch": float}).rename(columns={"switch": "mark"})
         curve["panel"] = [self._describe(row.pair, row.direction) for row in curve.itertuples()]
         return plots.curves(curve, "depth", "topic", "panel", "depth K", "cosine with the true paragraph")

@@ -40,7 +40,7 @@ class Temporal:
         names = np.sign(self.samples.offset).map({-1: "before", 0: "at the boundary", 1: "after"})
         return self._summary(self.samples.assign(phase=names), "phase")
 
-    def plot(self) -> plots.Plot:
+    def plot(self) -> plots.Figure:
         pair = self.pairs[0]
         panels = [self.curve.assign(panel=f"All {len(self.pairs)} pairs")] if len(self.pairs) > 1 else []
         example = self._summary(self.samples[self.samples.pair == 0], "offset")

@@ -39,7 +39,7 @@ class Transplant:
         groups = "pair" if len(self.pairs) > 1 else None
         return summarise(scores, "change", ["reference", "layers", "condition"], groups)
 
-    def plot(self) -> plots.Plot:
+    def plot(self) -> plots.Figure:
         table = self.effects
         table["panel"] = "Cosine with the " + table.reference + "'s paragraph"
         return plots.dots(table, "layers", "condition", "panel", "change, with its 95% interval", (0, UNTOUCHED))

@@ -38,7 +38,7 @@ class Evaluation:
         """Pooled over the tasks that were trained on, and over those that were held out."""
         return _scores(self.answers, ["group", "method"])
 
-    def plot(self, by: str = "task") -> plots.Plot:
+    def plot(self, by: str = "task") -> plots.Figure:
         table = self.by_task if by == "task" else self.by_group.assign(task="all tasks")
         table = table.rename(columns={"accuracy": "mean", "accuracy_low": "low", "accuracy_high": "high"})
         return plots.dots(table, "task", "method", "group", "accuracy, with its 95% interval", mark=(0.5, "chance"))

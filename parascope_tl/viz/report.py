@@ -1,46 +1,79 @@
 """One HTML page that needs no other file and no connection."""
 
 import base64
-from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
 from jinja2 import Environment, PackageLoader
+from matplotlib.figure import Figure
 
-from .plots import Plot
+from .plots import png
 from .views import View, bundle
 
 _TEMPLATES = Environment(loader=PackageLoader("parascope_tl", "viz"), autoescape=True)
 
 
-@dataclass
 class Report:
-    """Add parts in reading order. Everything given as text is shown as text."""
+    """One HTML page, built by adding parts in reading order. Everything given as text is shown as text.
 
-    title: str
-    figures: dict[str, bytes] = field(default_factory=dict)
-    """Each figure's PNG, by name."""
-    _parts: list[tuple[str, Any]] = field(default_factory=list)
+    Args:
+        title: The page's heading.
+    """
+
+    def __init__(self, title: str) -> None:
+        self.title = title
+        self.figures: dict[str, bytes] = {}
+        """Each figure's PNG, by name."""
+        self._parts: list[tuple[str, Any]] = []
 
     def section(self, heading: str, text: str = "") -> None:
+        """Start a section.
+
+        Args:
+            heading: Its heading.
+            text: Its first paragraph.
+        """
         self._parts.append(("heading", heading))
         self.text(text)
 
     def text(self, text: str) -> None:
+        """Add a paragraph.
+
+        Args:
+            text: Plain text.
+        """
         self._parts.append(("text", text))
 
     def table(self, table: pd.DataFrame) -> None:
+        """Add a table.
+
+        Args:
+            table: Its columns are shown, and not its index.
+        """
         rows = [[format_cell(cell) for cell in row] for row in table.itertuples(index=False)]
         self._parts.append(("table", {"header": list(table.columns), "rows": rows}))
 
-    def figure(self, name: str, plot: Plot, caption: str) -> None:
-        self.figures[name] = plot.png()
+    def figure(self, name: str, plot: Figure, caption: str) -> None:
+        """Add a figure.
+
+        Args:
+            name: Its key in `figures`, and the name of its PNG file in an experiment's folder.
+            plot: Any matplotlib figure.
+            caption: The text below it.
+        """
+        self.figures[name] = png(plot)
         self._parts.append(("figure", {"png": base64.b64encode(self.figures[name]).decode(), "caption": caption}))
 
     def view(self, view: View) -> None:
+        """Add an interactive view.
+
+        Args:
+            view: What a `show` method returns.
+        """
         self._parts.append(("view", view.fragment()))
 
     def html(self) -> str:
+        """The whole page, which needs no other file and no connection."""
         scripts = bundle() if any(kind == "view" for kind, _ in self._parts) else ""
         return _TEMPLATES.get_template("report.html").render(title=self.title, parts=self._parts, scripts=scripts)
 

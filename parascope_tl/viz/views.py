@@ -18,17 +18,24 @@ BOUNDARY_MARK = "▌"
 
 @dataclass(frozen=True)
 class View:
-    """A circuitsvis component. It displays in Jupyter, and a report can hold any number of them."""
+    """A circuitsvis component. It displays in Jupyter, and a report can hold any number of them.
+
+    Args:
+        component: The component's name in circuitsvis.
+        props: Its properties.
+        legend: HTML to put above it.
+    """
 
     component: str
     props: dict[str, Any]
+    legend: str = ""
 
     def fragment(self) -> str:
         """HTML for a page that already has `bundle()`."""
         name = f"view-{uuid.uuid4().hex}"
         props = json.dumps(self.props).replace("<", "\\u003c")
         return (
-            f'<div id="{name}" class="tex2jax_ignore mathjax_ignore"></div>'
+            f'{self.legend}<div id="{name}" class="tex2jax_ignore mathjax_ignore"></div>'
             f'<script>CircuitsVis.render("{name}", CircuitsVis.{self.component}, {props})</script>'
         )
 
@@ -44,32 +51,68 @@ def bundle() -> str:
     return f"<script>{script}\nwindow.CircuitsVis = CircuitsVis;</script>"
 
 
-def token_view(pieces: Sequence[str], scores: Sequence[float] | None = None, marked: Collection[int] = ()) -> View:
-    """Tokens coloured by score, blue for positive and red for negative, with a mark after the `marked` ones."""
+def token_view(
+    pieces: Sequence[str],
+    scores: Sequence[float] | None = None,
+    marked: Collection[int] = (),
+    *,
+    limit: float | None = None,
+    label: str = "score",
+) -> View:
+    """Show tokens coloured by score: blue for positive, red for negative, under a legend.
+
+    Args:
+        pieces: The text of each token.
+        scores: One for each token. Without them, the marked tokens are coloured.
+        marked: The indices of the tokens that get a bar after them.
+        limit: The score that gets the full colour. Fix it to compare views; cosines take 1. By default it is the
+            largest score in size.
+        label: What the scores are, for the legend.
+    """
     values = [float(index in marked) for index in range(len(pieces))] if scores is None else list(map(float, scores))
     if len(values) != len(pieces) or not all(map(math.isfinite, values)):
         raise ParascopeError(
             f"Give one finite score per token: there are {len(pieces)} tokens and {len(values)} scores."
         )
+    limit = (max(map(abs, values), default=0) or 1.0) if limit is None else limit
     tokens = [_as_html(piece, BOUNDARY_MARK * (index in marked)) for index, piece in enumerate(pieces)]
-    return View("ColoredTokens", {"tokens": tokens, "values": values, **_scale(values)})
+    props = {"tokens": tokens, "values": values, "minValue": -limit, "maxValue": limit}
+    return View("ColoredTokens", props, "" if scores is None else _legend(label, limit))
 
 
 def sample_view(
     samples: Sequence[Sequence[Sequence[tuple[str, float]]]],
     outer: tuple[str, Sequence[str]],
     inner: tuple[str, Sequence[str]],
+    *,
+    limit: float = 1.0,
+    label: str = "score",
 ) -> View:
-    """Texts coloured by score and chosen by two menus, each a name and its labels: `samples[outer][inner]`."""
-    words = [[[_words(text) for text, _ in group] for group in groups] for groups in samples]
-    scores = [[[[score] * len(_words(text)) for text, score in group] for group in groups] for groups in samples]
+    """Show groups of texts, each text coloured by its score, with two menus that choose the group.
+
+    Args:
+        samples: `samples[outer][inner]` is a group: a list of texts, each with its score.
+        outer: The first menu's name and labels.
+        inner: The second menu's name and labels.
+        limit: The score that gets the full colour, in every group.
+        label: What the scores are, for the legend.
+    """
+    # The component scales each group to its own extremes, so each ends with a row that holds the scale's ends.
+    scale = [(f"(scale: {-limit:g}", -limit), (" to", 0.0), (f" {limit:g})", limit)]
+    rows = [
+        [[*([(word, score) for word in _words(text)] for text, score in group), scale] for group in groups]
+        for groups in samples
+    ]
+    words, scores = (
+        [[[[cell[side] for cell in row] for row in group] for group in groups] for groups in rows] for side in (0, 1)
+    )
     menus = {
         "zerothDimensionName": outer[0],
         "zerothDimensionLabels": list(outer[1]),
         "firstDimensionName": inner[0],
         "firstDimensionLabels": list(inner[1]),
     }
-    return View("TopkSamples", {"tokens": words, "activations": scores, **menus})
+    return View("TopkSamples", {"tokens": words, "activations": scores, **menus}, _legend(label, limit))
 
 
 def _words(text: str) -> list[str]:
@@ -81,6 +124,15 @@ def _as_html(piece: str, mark: str = "") -> str:
     return html.escape(piece, quote=False).replace("\n", "↵") + mark + "\n" * piece.count("\n")
 
 
-def _scale(values: Sequence[float]) -> dict[str, float]:
-    largest = max(map(abs, values), default=0) or 1.0
-    return {"minValue": -largest, "maxValue": largest}
+def _legend(label: str, limit: float) -> str:
+    if not 0 < limit < math.inf:
+        raise ParascopeError(f"limit must be a positive number, not {limit}.")
+    # circuitsvis mixes its colours in Lab space too.
+    bar = (
+        "width: 12em; height: 0.9em; border: 1px solid #ccc; background: linear-gradient(90deg in lab, red, #fff, blue)"
+    )
+    return (
+        '<div class="tex2jax_ignore mathjax_ignore" style="display: flex; align-items: center; gap: 0.5em; '
+        f'font-size: 13px; margin: 0.5em 0"><span>{html.escape(label)}:</span>'
+        f'<span>{-limit:.3g}</span><span style="{bar}"></span><span>{limit:.3g}</span></div>'
+    )

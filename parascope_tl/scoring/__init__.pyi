@@ -1,0 +1,12 @@
+from .bleurt import Bleurt as Bleurt
+from .cosine import Embedder as Embedder
+from .cosine import Embeddings as Embeddings
+from .judge import Judge as Judge
+from .judge import score_shares as score_shares
+from .rubrics import OUTLINE_RUBRIC as OUTLINE_RUBRIC
+from .rubrics import PARAGRAPH_RUBRIC as PARAGRAPH_RUBRIC
+from .rubrics import Dimension as Dimension
+from .statistics import Interval as Interval
+from .statistics import mean_interval as mean_interval
+from .statistics import summarise as summarise
+from .table import score_table as score_table
