@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import MISSING, fields
 
 import tyro
 
@@ -19,6 +20,7 @@ _SECTIONS = ("First steps", "Oracles", "Experiments", "Stages")
 
 
 def main(args: Sequence[str] | None = None) -> None:
+    """Run the command that `args` names. They are by default those of the process."""
     args = list(sys.argv[1:] if args is None else args)
     commands = find_commands()
     for words in (1, 2):
@@ -35,19 +37,30 @@ def main(args: Sequence[str] | None = None) -> None:
 def _print_help(commands: Sequence[type[Command]]) -> None:
     print(f"usage: {_PROGRAM} COMMAND [--help]\n\n{_PURPOSE}")
     for section in dict.fromkeys([*_SECTIONS, *(command.section for command in commands)]):
-        if lines := [f"  {command.name:<20}{command.__doc__}" for command in commands if command.section == section]:
-            print(f"\n{section}:", *sorted(lines), sep="\n")
+        listed = sorted((command.name, command.__doc__ or "") for command in commands if command.section == section)
+        if listed:
+            print(f"\n{section}:", *(f"  {name:<20}{doc.splitlines()[0]}" for name, doc in listed), sep="\n")
 
 
 def run(command: type[Command], args: Sequence[str] | None = None, prog: str | None = None) -> None:
-    """Parse one command's flags and carry it out. A user's mistake ends in one message."""
+    """Parse one command's flags and carry it out. A user's mistake ends in one line and the exit status 1.
+
+    Args:
+        command: The command's class. It need not be in this package.
+        args: Its flags, by default those of the process.
+        prog: What --help calls the program.
+    """
     options = tyro.cli(command, args=args, prog=prog)
     if isinstance(options, Experiment) and options.quick:
-        options = tyro.cli(command, args=args, prog=prog, default=command(**options.quick_defaults))
+        required = [field.name for field in fields(command) if field.default is field.default_factory is MISSING]
+        quick = command(**{name: getattr(options, name) for name in required} | options.quick_defaults)
+        options = tyro.cli(command, args=args, prog=prog, default=quick)
     try:
         _carry_out(options)
     except (ParascopeError, OSError) as error:
-        sys.exit(f"error: {error}")
+        from .viz.terminal import without_escapes
+
+        sys.exit(f"error: {without_escapes(' '.join(str(error).splitlines()))}")  # it may quote a user's file
     except KeyboardInterrupt:
         print("Stopped. Finished files are kept.", file=sys.stderr)
         sys.exit(130)

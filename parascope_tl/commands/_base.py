@@ -65,6 +65,10 @@ class Command(ABC):
         for name in ("seed", "temperature"):
             if not (value := getattr(self, name, 0)) >= 0:
                 raise ParascopeError(f"--{name} must be 0 or more, not {value}.")
+        for field in fields(self):
+            # Python keeps the bytes of an argument that is not UTF-8 as lone surrogates, which no tokenizer takes.
+            if re.search("[\ud800-\udfff]", json.dumps(getattr(self, field.name), default=str, ensure_ascii=False)):
+                raise ParascopeError(f"The value of {field.name} is not valid text. Give it in UTF-8.")
 
     def outputs(self) -> Outputs:
         """Each path that the command writes, with its kind. By default --out, if there is one, is a JSON Lines file."""
@@ -112,12 +116,14 @@ class Loading(Computing):
     """Run code that comes with a model."""
 
     def load_scope(self, model: str, boundary: str | BoundaryRule = "paragraph") -> Scope:
+        """Load a model with the command's device, type and other loading options."""
         from ..scope import Scope
 
         chosen = {name: getattr(self, name) for name in ("device", "dtype", "device_map", "trust_remote_code")}
         return Scope.load(model, boundary=boundary, **chosen)
 
     def open_autoencoder(self, name: str, scope: Scope | None = None) -> Autoencoder:
+        """Load an autoencoder's folder, or `sonar`. It shares the weights of `scope` if it writes with that model."""
         from ..decoders.trained import load_autoencoder
 
         return load_autoencoder(name, scope, self.device, dtype=self.dtype, trust_remote_code=self.trust_remote_code)
@@ -128,12 +134,20 @@ class Studying(Loading, Seeded):
     model: str = defaults.MODEL
     """The model to study: a Hugging Face name or a folder."""
     chat: bool = True
-    """Send prompts through the chat template. Switch it off for a base model."""
+    """Send prompts through the chat template, if the model has one. Without it they are continued as plain text."""
     temperature: float = 0.3
-    """Of all sampling."""
+    """The temperature of all sampling. At 0 the likeliest token is always taken."""
+
+    def check(self) -> None:
+        super().check()
+        self.sampling_settings()
+
+    def uses_template(self, scope: Scope) -> bool:
+        """Whether prompts for this model go through a chat template. A base model has none."""
+        return self.chat and bool(scope.tokenizer.chat_template)
 
     def sampling_settings(self) -> dict[str, Any]:
-        """The command's sampling settings, checked before any model is loaded."""
+        """Those of --samples, --max-tokens, --temperature and --seed that the command has, as keywords."""
         from ..text.sampling import Sampling
 
         names = ("samples", "max_tokens", "temperature", "seed")
@@ -151,7 +165,7 @@ class Embedding(Computing):
 @dataclass(frozen=True, kw_only=True)
 class Chatting(Loading):
     server: str | None = None
-    """The URL of an OpenAI-compatible server for the writer or judge. Without it, they run here."""
+    """The URL of an OpenAI-compatible server for the chat models. Without it, they run on this machine."""
     key_variable: str | None = None
     """The name of the environment variable that holds the server's key."""
     concurrency: int = 8
@@ -164,6 +178,7 @@ class Chatting(Loading):
         require_safe_server(self.server, self.key_variable)
 
     def load_chat(self, model: str, cache: Path) -> ChatModel:
+        """The chat model of this name, on --server or else loaded here. Its replies are kept in `cache`."""
         from ..data.chat import LocalChat, ServerChat
 
         if self.server is None:
@@ -240,6 +255,7 @@ class Experiment(Reporting, Studying, Embedding):
 
 
 def print_table(table: pd.DataFrame) -> None:
+    """Print a table with three decimals, and without any control characters that its texts hold."""
     from ..viz.terminal import without_escapes
 
     print(without_escapes(table.to_string(index=False, float_format="{:.3f}".format)))

@@ -22,13 +22,14 @@ class AutoencoderSettings(Loading, Seeded):
     autoencoder_model: str = defaults.SMALL_MODEL
     """The language model that learns to write embeddings out."""
     autoencoder_tokens: int = 32
-    """How much of a paragraph it learns to write."""
+    """How many tokens of a paragraph the autoencoder learns to write."""
     autoencoder_epochs: int = 1
-    """Passes over its training paragraphs."""
+    """Passes over the autoencoder's training paragraphs."""
     autoencoder_paragraphs: int = 100_000
-    """The most paragraphs that it trains on."""
+    """The most paragraphs that the autoencoder trains on."""
 
     def make_autoencoder(self, corpus: Corpus, folder: Path) -> LoraAutoencoder:
+        """Train the autoencoder in `folder`, or resume it there."""
         from ..decoders.lora_autoencoder import Design, train_autoencoder
         from ..decoders.oracle_training import TRAINING
         from ..oracle.trainer import final_loss

@@ -1,12 +1,19 @@
 """`parascope-tl cheat-sweep`."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from .. import defaults
 from ..errors import require_positive
 from ._base import Experiment, Results
 from ._decoding import Decoding
+
+if TYPE_CHECKING:
+    from ..analysis.cheat_curve import CheatCurve
+    from ..scope import Scope
+    from ..viz.report import Report
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,11 +23,11 @@ class CheatSweep(Decoding, Experiment):
     documents: int = 160
     """Held-out documents: from --trained if it is given, and otherwise written now."""
     document_tokens: int = defaults.DOCUMENT_TOKENS
-    """The longest document that is written now."""
+    """The longest document that is written now, in tokens."""
     cheats: tuple[int, ...] = defaults.CHEAT_CURVE
-    """The values of k."""
+    """The values of k, the number of true tokens that the blank prompt is given."""
     max_tokens: int = 128
-    """The longest continuation."""
+    """The longest continuation, in tokens."""
 
     name = "cheat-sweep"
     quick_defaults: ClassVar = {
@@ -31,17 +38,17 @@ class CheatSweep(Decoding, Experiment):
         "max_tokens": 12,
     }
 
+    def check(self) -> None:
+        super().check()
+        require_positive(documents=self.documents, cheats=min(self.cheats, default=0))
+
     def run(self) -> Results:
         from ..analysis.cheat_curve import cheat_sweep
         from ..analysis.paragraphs import held_out_rows
         from ..data.writing_prompts import builtin_prompts
         from ..decoders.baselines import AutoDecoded
         from ..decoders.trained import Trained
-        from ..scoring.planning import MIN_TOKENS
-        from ..viz.report import Report
-        from ._results import scores_by_method
 
-        require_positive(documents=self.documents, cheats=min(self.cheats, default=0))
         sampling, trained = self.sampling_settings(), Trained(self.trained) if self.trained else None
         scope, decoder, embedder = self.load_decoding()
         decoders = [decoder]
@@ -49,20 +56,25 @@ class CheatSweep(Decoding, Experiment):
             decoders.append(AutoDecoded(trained.autoencoder(scope)))
             acts = held_out_rows(scope, trained.corpus, decoders, self.documents)
         else:
-            prompts, writing = (
-                list(builtin_prompts(self.documents, self.seed)),
-                sampling | {"max_tokens": self.document_tokens},
-            )
-            acts = scope.write_and_capture(prompts, decoders[0].sites, chat=self.chat, **writing)[1]
+            prompts, chat = list(builtin_prompts(self.documents, self.seed)), self.uses_template(scope)
+            writing = sampling | {"max_tokens": self.document_tokens}
+            acts = scope.write_and_capture(prompts, decoder.sites, chat=chat, **writing)[1]
         curve = cheat_sweep(scope, acts, self.cheats, decoders=decoders, embedder=embedder, **sampling)
         print(curve)
+        return Results(self._report(scope, curve), curve.scores, curve.samples, scope)
+
+    def _report(self, scope: Scope, curve: CheatCurve) -> Report:
+        from ..scoring.planning import MIN_TOKENS
+        from ..viz.report import Report
+        from ._results import scores_by_method
+
         report = Report(f"How many true tokens is a decoder of {scope.identity.name} worth?")
         report.section(
             "The cheat-k curve",
             f"For paragraphs of at least {MIN_TOKENS} tokens, a blank prompt gets the first k, and the model writes "
             "on. Where k passes a paragraph's length, the whole of it is shown. The level lines are methods that see "
-            "none of it, but for auto-decoded. Where one meets the curve is its lookahead.",
+            "none of it, except auto-decoded. The k at which a method meets the curve is its lookahead.",
         )
         report.figure("cheat", curve.plot(), "Bands are 95% intervals that resample documents.")
         report.table(scores_by_method(curve.scores))
-        return Results(report, curve.scores, curve.samples, scope)
+        return report

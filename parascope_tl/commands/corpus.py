@@ -25,7 +25,7 @@ class CorpusSettings(PromptSettings, Studying):
     texts: Path | None = None
     """Capture from texts that you have: a table with `text` and, if there is one, `prompt`."""
     document_tokens: int = defaults.DOCUMENT_TOKENS
-    """The longest document that the model writes."""
+    """The longest document that the model writes, in tokens."""
     boundary: Literal["paragraph", "sentence"] = "paragraph"
     """The unit to decode."""
     sites: tuple[str, ...] = ()
@@ -39,46 +39,60 @@ class CorpusSettings(PromptSettings, Studying):
     shard_size: int = 256
     """Documents in a shard, which is the most that a stopped run loses."""
 
+    def check(self) -> None:
+        super().check()
+        if self.texts and (self.prompts or self.writer):
+            raise ParascopeError("--texts already has its prompts, so drop --prompts and --writer.")
+        if self.texts and self.texts.suffix.lower() in (".txt", ""):
+            raise ParascopeError(f"The lines of {self.texts} cannot hold paragraphs. Use a table with a `text` column.")
+
     def corpus_sources(self, folder: Path) -> Iterable[Source]:
         """The prompts or texts, checked to the last row before any model is loaded."""
-        from .. import processes
-        from ..data.prompts import read_prompts, read_texts, set_apart
-        from ..files.cache import digest
+        from ..data.prompts import read_prompts, read_texts
 
         if texts := self.texts:
-            if self.prompts or self.writer:
-                raise ParascopeError("--texts already has its prompts, so drop --prompts and --writer.")
-            if texts.suffix.lower() in (".txt", ""):
-                raise ParascopeError(f"The lines of {texts} cannot hold paragraphs. Use a table with a `text` column.")
-            sources = _Rereadable(
-                lambda: ((set_apart(own, self.chat), text) for own, text in islice(read_texts(texts), self.documents))
-            )
+            sources = _Rereadable(lambda: islice(read_texts(texts), self.documents))
         elif self.writer:
-            # Written once: a request that fails now and works on a restart must not change the corpus.
-            passages = list(islice(read_texts(self.passages), self.documents)) if self.passages else None
-            origin = [self.writer, passages, self.dataset, self.documents]
-            written = folder / f"prompts-{digest(origin)[:8]}.jsonl"
-            is_written = written.exists()
-            processes.wait()
-            if not is_written:
-                self.write_prompts(written)
+            written = self._prompts_written_once(folder)
             sources = _Rereadable(lambda: read_prompts(written))
         else:
             sources = _Rereadable(lambda: self.make_prompts(folder))
         print(f"{sum(1 for _ in sources)} documents")
         return sources
 
+    def _prompts_written_once(self, folder: Path) -> Path:
+        """A request that fails now and works on a restart must not change the corpus, so the prompts are kept."""
+        from .. import processes
+        from ..data.prompts import read_texts
+        from ..files.cache import digest
+
+        passages = list(islice(read_texts(self.passages), self.documents)) if self.passages else None
+        path = folder / f"prompts-{digest([self.writer, passages, self.dataset, self.documents])[:8]}.jsonl"
+        is_written = path.exists()
+        processes.wait()
+        if is_written:
+            print(f"Resuming with the prompts that {self.writer} wrote earlier, in {path}")
+        else:
+            self.write_prompts(path)
+        return path
+
     def make_corpus(self, scope: Scope, sources: Iterable[Source], folder: Path, also: Sequence[str] = ()) -> Corpus:
+        """Write or resume the corpus in `folder`. It stores the sites in `also` beside those that the options name."""
         from ..data.corpus_writer import write_corpus
+        from ..data.prompts import set_apart
         from ..hooks.hook_points import probe_sites
 
+        def prepared(source: Source) -> Source:
+            return source if isinstance(source, str) else (set_apart(source[0], chat), source[1])
+
+        chat = self.uses_template(scope)
         sites = scope.sites(self.sites) if self.sites else probe_sites(scope.hook_points)
         return write_corpus(
             scope,
-            sources,
+            _Rereadable(lambda: map(prepared, sources)),
             folder,
             sites=sites + (scope.sites() if self.keep_stream else []) + list(also),
-            chat=self.chat,
+            chat=chat,
             max_tokens=self.document_tokens,
             temperature=self.temperature,
             seed=self.seed,

@@ -28,9 +28,9 @@ class LayerScrub(Experiment):
     samples: int = 12
     """Decodings of each hybrid. The paper has 100."""
     max_tokens: int = 32
-    """The longest decoding. The paper has 128."""
+    """The longest decoding, in tokens. The paper has 128."""
     reference_tokens: int = 64
-    """The longest true paragraph."""
+    """The longest true paragraph, in tokens."""
     mode: Literal["states", "sublayers"] = "states"
     """Mix residual states, or attention and MLP outputs."""
     slots: int = 1
@@ -47,6 +47,10 @@ class LayerScrub(Experiment):
         "step": 2,
     }
 
+    def check(self) -> None:
+        super().check()
+        require_positive(slots=self.slots, step=self.step, reference_tokens=self.reference_tokens)
+
     def run(self) -> Results:
         from ..analysis.scrub import layer_scrub
         from ..analysis.topic_pairs import TopicPair, read_pairs
@@ -54,7 +58,6 @@ class LayerScrub(Experiment):
         from ..scoring.cosine import Embedder
         from ..viz.report import Report
 
-        require_positive(samples=self.samples, max_tokens=self.max_tokens, slots=self.slots, step=self.step)
         pairs = [TopicPair(*topics) for topics in self.pair] + (read_pairs(self.pairs) if self.pairs else [])
         scope = self.load_scope(self.model)
         scrub = layer_scrub(
@@ -65,10 +68,7 @@ class LayerScrub(Experiment):
             step=self.step,
             reference_tokens=self.reference_tokens,
             chat=self.chat,
-            samples=self.samples,
-            max_tokens=self.max_tokens,
-            temperature=self.temperature,
-            seed=self.seed,
+            **self.sampling_settings(),
         )
         print(scrub)
         report = Report(f"Layer scrub of {self.model}")
@@ -77,6 +77,7 @@ class LayerScrub(Experiment):
 
 
 def describe_scrub(report: Report, scrub: Scrub) -> None:
+    """Add a layer scrub's curves, table and samples to a report."""
     import pandas as pd
 
     report.section(
@@ -95,4 +96,4 @@ def describe_scrub(report: Report, scrub: Scrub) -> None:
     report.section("Samples by depth", "Blue text is nearer topic A's paragraph, and red is nearer topic B's.")
     report.view(scrub.show())
     report.section("The scrubbed documents")
-    report.table(pd.DataFrame({"prompt": own.prompt, "text": own.text} for own in scrub.documents))
+    report.table(pd.DataFrame({"prompt": document.prompt, "text": document.text} for document in scrub.documents))

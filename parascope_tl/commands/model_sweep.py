@@ -1,13 +1,21 @@
 """`parascope-tl model-sweep`."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import tyro
 
 from .. import defaults
 from ._base import Experiment, Results
 from .autoencoder import AutoencoderSettings
+
+if TYPE_CHECKING:
+    from ..analysis.model_sweep import Sweep
+    from ..viz.report import Report
+    from ._output import Outputs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,17 +24,17 @@ class ModelSweep(Experiment, AutoencoderSettings):
 
     model: tyro.conf.Suppress[str] = ""
     models: tuple[str, ...] = (defaults.SMALL_MODEL, defaults.MEDIUM_MODEL, defaults.MODEL)
-    """Hugging Face names or folders."""
+    """The models to study: Hugging Face names or folders."""
     autoencoder: str | None = None
     """The one autoencoder for all: a folder, or `sonar`. By default one is trained on the first model's corpus."""
     train_documents: int = defaults.TRAIN_DOCUMENTS
-    """That each model writes for its probes. An eighth as many more choose the ridge penalty."""
+    """Documents that each model writes for its probes. An eighth as many more choose the ridge penalty."""
     test_documents: int = defaults.TEST_DOCUMENTS
-    """That each model writes to be decoded."""
+    """Documents that each model writes to be decoded."""
     document_tokens: int = defaults.DOCUMENT_TOKENS
-    """The longest document."""
+    """The longest document, in tokens."""
     max_tokens: int = 128
-    """The longest decoding."""
+    """The longest decoding, in tokens."""
 
     name = "model-sweep"
     may_change = ("models", "device")
@@ -39,16 +47,22 @@ class ModelSweep(Experiment, AutoencoderSettings):
         "max_tokens": 8,
     }
 
+    def outputs(self) -> Outputs:
+        from ..data import corpus
+        from ..decoders import lora_autoencoder, trained
+
+        outputs = super().outputs()
+        outputs |= {self.folder / Path(model).name / trained.CORPUS: corpus.LAYOUT for model in self.models}
+        if not self.autoencoder:
+            outputs[self.folder / trained.AUTOENCODER] = lora_autoencoder.LAYOUT
+        return outputs
+
     def run(self) -> Results:
         from ..analysis.model_sweep import Sizes, model_sweep
         from ..decoders.trained import AUTOENCODER
         from ..scoring.cosine import Embedder, require_independent
-        from ..viz.report import Report, with_intervals
 
-        sizes, sampling = (
-            Sizes(self.train_documents, self.test_documents, self.document_tokens),
-            self.sampling_settings(),
-        )
+        sizes = Sizes(self.train_documents, self.test_documents, self.document_tokens)
         embedder = Embedder(self.embedder, self.device)
         given = self.open_autoencoder(self.autoencoder) if self.autoencoder else None
         require_independent(embedder.name, given.encoder.name if given else self.encoder)
@@ -59,21 +73,26 @@ class ModelSweep(Experiment, AutoencoderSettings):
             autoencoder,
             embedder=embedder,
             sizes=sizes,
-            load=lambda model: self.load_scope(model),
+            load=self.load_scope,
             chat=self.chat,
-            **sampling,
+            **self.sampling_settings(),
         )
         print(sweep)
-        report, scores = Report("Decoding the next paragraph of several models"), sweep.scores
+        return Results(self._report(sweep), sweep.scores, sweep.samples)
+
+    def _report(self, sweep: Sweep) -> Report:
+        from ..viz.report import Report, with_intervals
+
+        report = Report("Decoding the next paragraph of several models")
         report.section(
             "Does size help?",
-            f"Each model answers the same prompts, and gets probes fitted on {sizes.train_documents} of its documents. "
+            f"Each model answers the same prompts, and gets probes fitted on {self.train_documents} of its documents. "
             "One autoencoder serves all. The context probe and the previous paragraph use no activations, and the "
             "shuffled rows use another document's. Intervals resample documents.",
         )
         report.figure("models", sweep.plot(), "Cosine of each method's guess with the true paragraph.")
-        for score, own in scores.groupby("score", sort=False):
+        for score, rows in sweep.scores.groupby("score", sort=False):
             report.text({"specific": "Specificity:", "chance": "Specificity by chance:"}.get(score, "Cosine:"))
-            cells = own.assign(cell=with_intervals(own)).set_index(["method", "model"]).cell
+            cells = rows.assign(cell=with_intervals(rows)).set_index(["method", "model"]).cell
             report.table(cells.unstack(sort=False).reset_index())
-        return Results(report, scores, sweep.samples)
+        return report

@@ -1,11 +1,19 @@
 """`parascope-tl plan-transplant`."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from .. import defaults
 from ._base import Results
 from ._decoding import Decoding, OnPairs
+
+if TYPE_CHECKING:
+    from ..analysis.topic_pairs import TopicPair
+    from ..analysis.transplant import Transplant
+    from ..scope import Scope
+    from ..viz.report import Report
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +37,6 @@ class PlanTransplant(Decoding, OnPairs):
 
     def run(self) -> Results:
         from ..analysis.transplant import plan_transplant
-        from ..viz.report import Report, with_intervals
 
         pairs, sampling = self.choose_pairs(), self.sampling_settings()
         scope, decoder, embedder = self.load_decoding()
@@ -44,6 +51,11 @@ class PlanTransplant(Decoding, OnPairs):
             **sampling,
         )
         print(result)
+        return Results(self._report(scope, pairs[0], result), result.effects, result.samples, scope)
+
+    def _report(self, scope: Scope, first_pair: TopicPair, result: Transplant) -> Report:
+        from ..viz.report import Report, with_intervals
+
         report, effects = Report(f"Transplanting a plan within {scope.identity.name}"), result.effects
         report.section(
             "Does the paragraph follow the transplant?",
@@ -55,8 +67,8 @@ class PlanTransplant(Decoding, OnPairs):
         report.figure("transplant", result.plot(), "Change from what the recipient writes when it is left alone.")
         report.table(effects.assign(change=with_intervals(effects))[["reference", "layers", "condition", "change"]])
         report.section(
-            "Samples", f"The recipient is asked for {pairs[0].topic_a}, and the donor for {pairs[0].topic_b}."
+            "Samples", f"The recipient is asked for {first_pair.topic_a}, and the donor for {first_pair.topic_b}."
         )
         first = result.samples.query("pair == 0 and side == 0").drop_duplicates(["layers", "condition"])
         report.table(first[["layers", "condition", "text"]])
-        return Results(report, effects, result.samples, scope)
+        return report

@@ -22,6 +22,7 @@ class ProbeSettings(Seeded):
     """Ridge with a validated penalty, or the paper's Adam recipe for a linear map or an MLP."""
 
     def make_probe(self, corpus: Corpus, encoder: Encoder, sites: list[str] | None, path: Path) -> Probe:
+        """Fit a probe on `sites`, or with none the context-only control, save it and print how well it fits."""
         from ..probes.fitting import fit_probe, measure_probe
 
         probe = fit_probe(corpus, encoder, sites=sites, solver=self.solver, device=self.device, seed=self.seed)
@@ -59,11 +60,12 @@ class FitProbe(ProbeSettings, FromCorpus):
 
         corpus = Corpus(self.corpus)
         sites = corpus.take("train", 1).select(self.sites).sites if self.sites else None
-        encoder = load_encoder(self.encoder, self.device)
+        encoder = _load_encoder(self.encoder, self.device)
         self.make_probe(corpus, encoder, [] if self.context_only else sites, self.out)
 
 
-def load_encoder(name: str, device: str | None) -> Encoder:
+def _load_encoder(name: str, device: str | None) -> Encoder:
+    """A sentence-transformers model, or SONAR's encoder."""
     from ..decoders.sonar import Sonar
     from ..scoring.cosine import Embedder
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
-from .. import defaults
 from ._base import Results, print_table
 from ._decoding import FromTrained
 
@@ -24,7 +23,6 @@ class ProbeAnalysis(FromTrained):
     """Scored decodings. By default the samples.jsonl in --trained."""
 
     name = "probe-analysis"
-    quick_defaults: ClassVar = {"model": defaults.SMALL_MODEL}
 
     def run(self) -> Results:
         import pandas as pd
@@ -62,11 +60,10 @@ def _describe_agreement(report: Report, scored: pd.DataFrame) -> list[pd.DataFra
 
     method = TAE.name if TAE.name in set(scored.method) else scored.method.iloc[0]
     methods, scores = between_methods(scored), between_scores(scored, method)
-    own = methods[(methods["first"] == method) | (methods.second == method)]
+    with_method = methods[(methods["first"] == method) | (methods.second == method)]
+    others = with_method.second.where(with_method["first"] == method, with_method["first"])
     shown = [
-        own.assign(
-            row=own.second.where(own["first"] == method, own["first"]), panel=f"Cosine of {method} against that of"
-        ),
+        with_method.assign(row=others, panel=f"Cosine of {method} against that of"),
         scores.assign(row=scores["first"] + " and " + scores.second, panel=f"Among the scores of {method}"),
     ]
     report.section(

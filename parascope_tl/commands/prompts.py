@@ -27,6 +27,7 @@ class PromptSettings(Chatting, Seeded):
     """The hub dataset that the writer streams when no passages are given."""
 
     def write_prompts(self, path: Path) -> None:
+        """Save the prompts as JSON Lines."""
         from ..files.atomic import save_table
 
         save_table(path, ({"prompt": prompt} for prompt in self.make_prompts(cache_beside(path))))
@@ -40,6 +41,7 @@ class PromptSettings(Chatting, Seeded):
             raise ParascopeError("--prompts and --writer both give the prompts. Drop one of them.")
 
     def make_prompts(self, cache: Path) -> Iterator[str]:
+        """The prompts of --prompts, of --writer, whose replies are kept in `cache`, or else the built-in ones."""
         from ..data.prompts import read_prompts
         from ..data.writing_prompts import builtin_prompts
 

@@ -29,13 +29,17 @@ class ScoreSettings(Chatting, Embedding):
     judge: str | None = None
     """A chat model that scores each row on the paper's rubric."""
 
+    def check(self) -> None:
+        super().check()
+        if self.server and not (self.judge or getattr(self, "writer", None)):
+            raise ParascopeError("--server needs the name of a model on it. Give that with --judge.")
+
     def load_scorers(self, cache: Path) -> tuple[Embedder, Bleurt | None, Judge | None]:
+        """The embedder, and BLEURT and the judge if they are asked for. The judge's replies are kept in `cache`."""
         from ..scoring.bleurt import Bleurt
         from ..scoring.cosine import Embedder
         from ..scoring.judge import Judge
 
-        if self.server and not (self.judge or getattr(self, "writer", None)):
-            raise ParascopeError("--server needs the name of a model on it. Give that with --judge.")
         judge = Judge(self.load_chat(self.judge, cache)) if self.judge else None
         bleurt = Bleurt(self.bleurt_model, self.device) if self.bleurt else None
         return Embedder(self.embedder, self.device), bleurt, judge
@@ -69,11 +73,11 @@ class Score(ScoreSettings):
             require_independent(self.embedder, str(encoder))
         scores = score_table(table, *self.load_scorers(cache_beside(self.out)), specificity)
         # The rows as they were read: a DataFrame would turn whole numbers with gaps into floats.
-        save_table(self.out, (row | own for row, own in zip(rows, records(scores), strict=True)))
-        print(summary(scores.join(table.filter(["method", "document"]))).to_string(index=False))
+        save_table(self.out, (row | added for row, added in zip(rows, records(scores), strict=True)))
+        print(_summary(scores.join(table.filter(["method", "document"]))).to_string(index=False))
 
 
-def summary(scored: pd.DataFrame) -> pd.DataFrame:
+def _summary(scored: pd.DataFrame) -> pd.DataFrame:
     """For each method, the means with intervals, and the counts of what was cut short or failed."""
     from ..scoring.statistics import summarise
     from ..viz.report import with_intervals

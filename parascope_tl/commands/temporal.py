@@ -1,11 +1,19 @@
 """`parascope-tl temporal`."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from .. import defaults
 from ._base import Results
 from ._decoding import Decoding, OnPairs
+
+if TYPE_CHECKING:
+    from ..analysis.temporal import Temporal as Scan
+    from ..scope import Scope
+    from ..viz.report import Report
+
 
 _SHOWN = 4
 
@@ -15,7 +23,7 @@ class Temporal(Decoding, OnPairs):
     """Decode at each token around a boundary, to find when the next paragraph's topic appears."""
 
     reach: int = 10
-    """How many tokens before and after the boundary."""
+    """How many tokens to visit before and after the boundary."""
     step: int = 1
     """Visit every n-th token."""
     samples: int = 64
@@ -35,7 +43,6 @@ class Temporal(Decoding, OnPairs):
 
     def run(self) -> Results:
         from ..analysis.temporal import temporal_scan
-        from ..viz.report import Report, with_intervals
 
         pairs, sampling = self.choose_pairs(), self.sampling_settings()
         scope, decoder, embedder = self.load_decoding()
@@ -52,6 +59,11 @@ class Temporal(Decoding, OnPairs):
             **sampling,
         )
         print(scan)
+        return Results(self._report(scope, scan, len(pairs)), scan.curve, scan.samples, scope)
+
+    def _report(self, scope: Scope, scan: Scan, n_pairs: int) -> Report:
+        from ..viz.report import Report, with_intervals
+
         report = Report(f"When does {scope.identity.name} hold the next topic?")
         report.section(
             "Decoding at each token around the boundary",
@@ -66,6 +78,6 @@ class Temporal(Decoding, OnPairs):
         report.section(
             "The documents", "Blue tokens decode nearer the second paragraph, and red ones nearer the first."
         )
-        for pair in range(min(_SHOWN, len(pairs))):
+        for pair in range(min(_SHOWN, n_pairs)):
             report.view(scan.show(pair))
-        return Results(report, scan.curve, scan.samples, scope)
+        return report
