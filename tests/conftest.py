@@ -115,3 +115,11 @@ def corpus(llama, tmp_path_factory):
     return pt.write_corpus(
         llama, texts, tmp_path_factory.mktemp("corpus"), layers=range(3), test=0.2, validation=0.2, shard_size=40
     )
+
+
+@pytest.fixture(autouse=True)
+def random_text_is_on_topic(request, monkeypatch):
+    """A random model's paragraphs are on no topic, so experiments would refuse them."""
+    if not request.node.get_closest_marker("checks_topics"):
+        target = "parascope_tl.analysis.topic_pairs._are_nearer_another_topic"
+        monkeypatch.setattr(target, lambda embedder, texts: [False] * len(texts))

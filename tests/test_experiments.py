@@ -20,6 +20,7 @@ from parascope_tl.analysis.cheat_curve import cheat_sweep
 from parascope_tl.analysis.model_sweep import Sizes, model_sweep
 from parascope_tl.analysis.outline import PROBE, SAME, SECOND, UNRELATED, outline_study
 from parascope_tl.analysis.probe_weights import weight_norms
+from parascope_tl.analysis.scrub import Scrub
 from parascope_tl.analysis.temporal import temporal_scan
 from parascope_tl.analysis.topic_pairs import TopicPair, write_in_turn, write_pairs
 from parascope_tl.analysis.transplant import plan_transplant
@@ -30,6 +31,7 @@ from parascope_tl.engine.sampling import Loop
 from parascope_tl.probes.probe import Origin
 from parascope_tl.scoring.judge import Judge
 from parascope_tl.scoring.rubrics import OUTLINE_RUBRIC
+from parascope_tl.text.sampling import Generation
 
 ROOT = Path(__file__).parent.parent
 PAIRS = [
@@ -254,5 +256,67 @@ def test_norms_need_sites_of_one_width(llama):
 
 
 @pytest.mark.parametrize("write", [write_pairs, write_in_turn])
-def test_a_base_models_prompt_does_not_run_into_the_text(llama, write):
-    assert all(own.prompt.endswith(".\n\n") for own in write(llama, [SHORT_PAIR], 4, chat=False)[0])
+def test_a_base_model_gets_documents_and_no_request(folder_of, embedder, write):
+    scope = pt.Scope.load(folder_of("llama"), device="cpu")
+    scope.tokenizer.chat_template = None
+    documents, places = write(scope, [SHORT_PAIR], embedder, 4)
+    assert documents[-1].paragraphs[places[-1]].text == "Cool."
+    before = "".join(documents[-1].pieces[: documents[-1].paragraphs[places[-1]].boundary + 1])
+    assert "jazz" in before
+    assert "Write" not in before
+
+
+class WordCounts:
+    """An embedder for which a text is about the topics that it names."""
+
+    def cosines(self, references, candidates):
+        counts = {name: list(map(str.count, candidates, topics)) for name, topics in references.items()}
+        return pd.DataFrame(counts).assign(truncated=False)
+
+
+@pytest.mark.checks_topics
+@pytest.mark.parametrize("experiment", [pt.layer_scrub, plan_transplant, temporal_scan])
+def test_an_off_topic_paragraph_is_never_a_reference(llama, experiment, monkeypatch):
+    stray = Generation([], "More on cleaning your house.", "eos")
+    monkeypatch.setattr(llama, "generate", lambda prompts, **settings: [stray] * len(prompts))
+    with pytest.raises(pt.ParascopeError, match=r"about 'tea'.*cleaning your house.*off that topic"):
+        experiment(
+            llama, [("tea", "jazz")], embedder=WordCounts(), **{"ranges": 1} if experiment is plan_transplant else {}
+        )
+
+
+@pytest.mark.checks_topics
+def test_a_topic_that_the_model_does_not_turn_to_is_asked_for_alone(llama, monkeypatch, caplog):
+    replies = iter([["On tea.", "More tea."], ["On jazz."]])
+    monkeypatch.setattr(llama, "generate", lambda *_, **__: [Generation([], text, "eos") for text in next(replies)])
+    documents, _ = write_pairs(llama, [TopicPair("tea", "jazz")], WordCounts(), 4)
+    assert [document.paragraphs[1].text for document in documents] == ["On tea.", "On jazz."]
+    assert "did not turn to 'jazz'" in caplog.text
+
+
+def scrub_of(lower, upper, samples=12, noise=0.0, seed=0, step=1):
+    """From the mean cosines with the lower and the upper donor's paragraph at each depth."""
+    depth = np.arange(0, len(lower), step).repeat(samples)
+    a, b = np.array([lower, upper])[:, depth] + np.random.default_rng(seed).normal(0, noise, (2, len(depth)))
+    table = pd.DataFrame({"pair": 0, "direction": "A below", "depth": depth, "cosine_a": a, "cosine_b": b})
+    return Scrub([SHORT_PAIR], [], table)
+
+
+def test_the_switch_does_not_jump_along_a_plateau():
+    lower, upper = [0.0] * 18 + [0.15] * 7 + [0.45], [0.5] * 18 + [0.15] * 7 + [0.0]
+    found = pd.concat(scrub_of(lower, upper, noise=0.1, seed=seed).switches for seed in range(40))
+    assert found.switch.std() < 1
+    exact = scrub_of(lower, upper).switches.iloc[0]
+    assert (exact.lost, exact.gained) == pytest.approx((18 * 0.7 + 25 * 0.3, 18 / 3 + 25 * 2 / 3))
+    assert ((found.switch_low < exact.switch) & (exact.switch < found.switch_high)).mean() >= 0.85
+
+
+def test_a_change_between_visited_depths_is_put_between_them():
+    assert scrub_of([0] * 6 + [1] * 4, [1] * 6 + [0] * 4, step=3).switches.switch[0] == 5  # at 4, 5 or 6
+
+
+def test_a_missing_switch_has_a_reason():
+    one_sided = scrub_of([0, 0, 1], [0.1] * 3)
+    assert list(one_sided.switches.iloc[0][["lost", "gained", "switch"]].isna()) == [True, False, True]
+    assert "does not read 'jazz'" in repr(one_sided)
+    assert "more samples" in repr(scrub_of([0, 0, 1], [1, 0, 0], samples=1))

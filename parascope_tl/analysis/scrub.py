@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
@@ -15,16 +16,18 @@ from ..hooks.activations import Activations
 from ..hooks.hook_points import require_layer
 from ..scope import Scope
 from ..scoring.cosine import Embedder
-from ..scoring.statistics import mean_interval, summarise
+from ..scoring.statistics import rise_interval, summarise
 from ..text.documents import Document
-from ..text.sampling import Sampling
+from ..text.sampling import Sampling, SamplingOptions, shows_sampling
 from ..viz import plots
+from ..viz.report import with_intervals
 from ..viz.views import View, sample_view
 from .topic_pairs import TopicPair, as_pairs, write_pairs
 
 # A direction is named by the donor that gives the depths below K.
 _DIRECTIONS = {"A below": (0, 1), "B below": (1, 0)}
 _SCORES = ("cosine_a", "cosine_b")
+_CHANGES = {"lost": "upper topic lost at", "gained": "lower topic gained at", "switch": "switch"}
 
 
 def depth_of(site: str) -> int:
@@ -41,11 +44,17 @@ def hybrids(acts: Activations, recipes: Sequence[tuple[int, int, int]]) -> Activ
 
 @dataclass(frozen=True, repr=False)
 class Scrub:
+    """What `layer_scrub` found.
+
+    Args:
+        pairs: The topics.
+        documents: Documents A and B of each pair in turn.
+        samples: Each decoded text, with its cosines with both true paragraphs.
+    """
+
     pairs: list[TopicPair]
     documents: list[Document]
-    """A and B of each pair in turn."""
     samples: pd.DataFrame
-    """Each decoded text, with its cosine to both true paragraphs."""
 
     @property
     def curve(self) -> pd.DataFrame:
@@ -58,53 +67,102 @@ class Scrub:
         topics = [(pair.topic_a, pair.topic_b) for pair in self.pairs]
         return curve.assign(topic=[topics[row.pair][row.reference == "B"] for row in curve.itertuples()])
 
-    @property
+    @cached_property
     def switches(self) -> pd.DataFrame:
-        """The K from which the lower donor's topic wins; missing unless both pure runs favour their own."""
-        rows = [
-            (pair, direction, self.pairs[pair].topic_a, self.pairs[pair].topic_b, _switch(part, direction))
-            for (pair, direction), part in self.samples.groupby(["pair", "direction"])
-        ]
-        table = pd.DataFrame(rows, columns=["pair", "direction", "topic_a", "topic_b", "switch"])
-        return table.astype({"switch": "Int64"})
+        """For each pair and direction, the depths at which the topic changes, each with its 95% interval.
 
-    def plot(self) -> plots.Figure:
-        curve = self.curve.merge(self.switches).astype({"switch": float}).rename(columns={"switch": "mark"})
+        `lost` is the mean depth at which the cosine with the upper donor's paragraph falls, `gained` the one at
+        which the lower donor's rises, and `switch` the one at which their difference changes. Where one is missing,
+        `reason` says why.
+        """
+        return pd.DataFrame(
+            {
+                "pair": pair,
+                "direction": direction,
+                "topic_a": self.pairs[pair].topic_a,
+                "topic_b": self.pairs[pair].topic_b,
+            }
+            | _changes(run, direction, *self._topics(pair, direction))
+            for (pair, direction), run in self.samples.groupby(["pair", "direction"])
+        )
+
+    @property
+    def summary(self) -> pd.DataFrame:
+        """`switches` as text, for reading."""
+        table = self.switches
+        topics = [self._topics(row.pair, row.direction) for row in table.itertuples()]
+        shown = pd.DataFrame(topics, columns=["below K", "from K up"])
+        for name, title in _CHANGES.items():
+            shown[title] = with_intervals(
+                table[_ends(name)].set_axis(["mean", "low", "high"], axis="columns"), digits=1
+            )
+        return shown.assign(reason=table.reason) if table.reason.any() else shown
+
+    def plot(self, ax: plots.Ax = None) -> plots.Figure:
+        """Plot the cosine with each true paragraph against K.
+
+        Args:
+            ax: Axes to draw on, two for each pair. By default a new figure is made.
+        """
+        curve = self.curve.merge(self.switches)
+        is_lower = curve.direction.str[0] == curve.reference
+        for mark, gained, lost in zip(_ends("mark"), _ends("gained"), _ends("lost"), strict=True):
+            curve[mark] = curve[gained].where(is_lower, curve[lost])
+        curve["mark_label"] = is_lower.map({True: "gained at ", False: "lost at "}) + curve.mark.map("{:.1f}".format)
         curve["panel"] = [self._describe(row.pair, row.direction) for row in curve.itertuples()]
-        return plots.curves(curve, "depth", "topic", "panel", "depth K", "cosine with the true paragraph")
+        return plots.curves(curve, "depth", "topic", "panel", "depth K", "cosine with the true paragraph", ax=ax)
 
     def show(self) -> View:
         """The samples by depth: blue where nearer A's paragraph, red where nearer B's."""
         scored = self.samples.assign(lean=self.samples.cosine_a - self.samples.cosine_b)
         runs = dict(list(scored.sort_values("lean", ascending=False).groupby(["pair", "direction"])))
         samples = [
-            [list(zip(own.text, own.lean, strict=True)) for _, own in run.groupby("depth")] for run in runs.values()
+            [list(zip(hybrid.text, hybrid.lean, strict=True)) for _, hybrid in run.groupby("depth")]
+            for run in runs.values()
         ]
         depths = [str(depth) for depth in sorted(scored.depth.unique())]
-        return sample_view(samples, ("Hybrid", [self._describe(*key) for key in runs]), ("Depth K", depths))
+        menus = ("Hybrid", [self._describe(*key) for key in runs]), ("Depth K", depths)
+        return sample_view(samples, *menus, limit=1, label="cosine with A's paragraph minus cosine with B's")
+
+    def _topics(self, pair: int, direction: str) -> tuple[str, str]:
+        """The lower donor's and the upper donor's."""
+        topics, (lower, upper) = (self.pairs[pair].topic_a, self.pairs[pair].topic_b), _DIRECTIONS[direction]
+        return topics[lower], topics[upper]
 
     def _describe(self, pair: int, direction: str) -> str:
-        topics = (self.pairs[pair].topic_a, self.pairs[pair].topic_b)
-        lower, upper = (topics[side] for side in _DIRECTIONS[direction])
-        return f"{lower} below K, {upper} from K up"
+        return "{} below K, {} from K up".format(*self._topics(pair, direction))
 
     def __repr__(self) -> str:
-        return self.switches.to_string(index=False)
+        reasons = dict.fromkeys(filter(None, self.switches.reason))
+        return "\n".join([self.summary.drop(columns="reason", errors="ignore").to_string(index=False), *reasons])
 
     def _repr_html_(self) -> str:
-        return self.switches.to_html(index=False, classes="tex2jax_ignore mathjax_ignore")
+        return self.summary.to_html(index=False, classes="tex2jax_ignore mathjax_ignore")
 
 
-def _switch(samples: pd.DataFrame, direction: str) -> int | None:
-    lean = (samples.cosine_a - samples.cosine_b) * (1 if direction == "A below" else -1)
-    by_depth = [own for _, own in lean.groupby(samples.depth)]
-    if not mean_interval(by_depth[0]).high < 0 < mean_interval(by_depth[-1]).low:
-        return None
-    # The cut that leaves the least lean on the wrong side; one noisy depth cannot move it far.
-    last_before = int(np.cumsum([own.mean() for own in by_depth]).argmin())
-    return int(sorted(samples.depth.unique())[last_before + 1])
+def _ends(name: str) -> list[str]:
+    return [name, f"{name}_low", f"{name}_high"]
 
 
+def _changes(run: pd.DataFrame, direction: str, lower_topic: str, upper_topic: str) -> dict[str, Any]:
+    lower, upper = (run[_SCORES[side]] for side in _DIRECTIONS[direction])
+    lost, gained, switch = (rise_interval(curve, run.depth) for curve in (-upper, lower, lower - upper))
+    unread = [repr(topic) for topic, change in ((lower_topic, gained), (upper_topic, lost)) if np.isnan(change.mean)]
+    if run.groupby("depth").size().min() < 2:
+        reason = "One sample of each hybrid gives no interval. Take more samples."
+    elif unread:
+        reason = (
+            f"The decoder does not read {' or '.join(sorted(unread))}: the unmixed donor's text is not measurably "
+            "nearer its paragraph than the other donor's is. Try more samples or a larger model."
+        )
+    else:
+        reason = ""
+    changes = {"lost": lost, "gained": gained, "switch": (np.nan,) * 3 if reason else switch}
+    columns = {end: value for name, change in changes.items() for end, value in zip(_ends(name), change, strict=True)}
+    return columns | {"reason": reason}
+
+
+@shows_sampling(samples=12, max_tokens=32)
 def layer_scrub(
     scope: Scope,
     pairs: Sequence[TopicPair | tuple[str, str]] = (TopicPair(),),
@@ -113,11 +171,25 @@ def layer_scrub(
     embedder: Embedder | None = None,
     step: int = 1,
     reference_tokens: int = 64,
-    chat: bool = True,
-    **settings: Any,
+    chat: bool | None = None,
+    **settings: Unpack[SamplingOptions],
 ) -> Scrub:
-    """Decode every `step`-th hybrid of each pair, both ways round. `settings` go to the decoder."""
-    settings = {"samples": 12, "max_tokens": 32} | settings
+    """Find the depth at which a boundary's activations set the next paragraph's topic.
+
+    For each depth K, a hybrid takes the activations below K from one document of a pair and the rest from the
+    other. It is decoded, and the text is compared with both true paragraphs. Each pair is run both ways round.
+
+    Args:
+        scope: The model.
+        pairs: Each is two topics, or a `TopicPair`.
+        decoder: What turns a hybrid into text. By default it is `Continuation`.
+        embedder: What scores the texts.
+        step: Visit every n-th depth.
+        reference_tokens: The longest true paragraph.
+        chat: False gives a chat model the plain documents that a base model gets.
+        **settings: The decoder's sampling settings.
+    """
+    settings = {"samples": 12, "max_tokens": 32, **settings}
     Sampling.of(**settings)  # refuse a bad setting before any work
     topics = as_pairs(pairs)
     decoder = decoder or Continuation(scope)
@@ -125,9 +197,9 @@ def layer_scrub(
         raise ParascopeError("A scrub needs a decoder that reads activations, and a step of 1 or more.")
     depths = sorted({depth_of(site) for site in decoder.sites})
     embedder = embedder or Embedder(device=scope.device)
-    documents, places = write_pairs(scope, topics, reference_tokens, chat)
-    boundaries = [[own.paragraphs[place].boundary] for own, place in zip(documents, places, strict=True)]
-    acts = scope.capture(documents, decoder.sites, at=boundaries)
+    documents, places = write_pairs(scope, topics, embedder, reference_tokens, chat)
+    truths = [document.paragraphs[place] for document, place in zip(documents, places, strict=True)]
+    acts = scope.capture(documents, decoder.sites, at=[[truth.boundary] for truth in truths])
 
     plan = _plan(len(topics), depths, step)
     recipes = list(dict.fromkeys(plan.recipe))
@@ -136,8 +208,7 @@ def layer_scrub(
     samples.insert(3, "sample", samples.groupby(level=0).cumcount())
     samples = samples.reset_index(drop=True)
 
-    truths = [paragraph.text for paragraph in acts.paragraphs]
-    references = {name: [truths[2 * pair + side] for pair in samples.pair] for side, name in enumerate(_SCORES)}
+    references = {name: [truths[2 * pair + side].text for pair in samples.pair] for side, name in enumerate(_SCORES)}
     return Scrub(topics, documents, samples.join(embedder.cosines(references, list(samples.text))))
 
 

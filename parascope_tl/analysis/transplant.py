@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,7 @@ from ..hooks.interventions import Patch
 from ..scope import Scope
 from ..scoring.cosine import Embedder
 from ..scoring.statistics import summarise
-from ..text.sampling import Sampling
+from ..text.sampling import Sampling, SamplingOptions, shows_sampling
 from ..viz import plots
 from .topic_pairs import TopicPair, as_pairs, builtin_pairs, write_pairs
 
@@ -25,9 +25,15 @@ DONOR, RANDOM, UNTOUCHED, CEILING = "donor's activations", "random, same norm", 
 
 @dataclass(frozen=True, repr=False)
 class Transplant:
+    """What `plan_transplant` found.
+
+    Args:
+        pairs: The topics.
+        samples: Each paragraph that was written, with its cosine with the `recipient`'s and the `donor`'s true one.
+    """
+
     pairs: list[TopicPair]
     samples: pd.DataFrame
-    """Each paragraph that was written, with its cosine with the `recipient`'s and the `donor`'s true one."""
 
     @property
     def effects(self) -> pd.DataFrame:
@@ -39,15 +45,21 @@ class Transplant:
         groups = "pair" if len(self.pairs) > 1 else None
         return summarise(scores, "change", ["reference", "layers", "condition"], groups)
 
-    def plot(self) -> plots.Figure:
+    def plot(self, ax: plots.Ax = None) -> plots.Figure:
+        """Plot the changes in cosine with the donor's paragraph and with the recipient's.
+
+        Args:
+            ax: Two axes to draw on. By default a new figure is made.
+        """
         table = self.effects
         table["panel"] = "Cosine with the " + table.reference + "'s paragraph"
-        return plots.dots(table, "layers", "condition", "panel", "change, with its 95% interval", (0, UNTOUCHED))
+        return plots.dots(table, "layers", "condition", "panel", "change, with its 95% interval", (0, UNTOUCHED), ax=ax)
 
     def __repr__(self) -> str:
         return self.effects.to_string(index=False, float_format="{:.3f}".format)
 
 
+@shows_sampling(samples=8, max_tokens=32)
 def plan_transplant(
     scope: Scope,
     pairs: Sequence[TopicPair | tuple[str, str]] | None = None,
@@ -56,28 +68,36 @@ def plan_transplant(
     embedder: Embedder | None = None,
     ranges: int = 4,
     reference_tokens: int = 48,
-    chat: bool = True,
-    **settings: Any,
+    chat: bool | None = None,
+    **settings: Unpack[SamplingOptions],
 ) -> Transplant:
-    """Each document of a pair gets the other's boundary, range of layers by range, and writes on.
+    """Give each document of a pair the other's activations at the boundary, and let the model write on.
 
-    What is moved is the residual stream or, given a `decoder`, the sites that it reads.
+    Args:
+        scope: The model.
+        pairs: Each is two topics, or a `TopicPair`. By default there are 20.
+        decoder: If given, the sites that it reads are moved, in place of the residual stream.
+        embedder: What scores the texts.
+        ranges: How many ranges the layers are cut into. Each is moved by itself, and then all together.
+        reference_tokens: The longest true paragraph.
+        chat: False gives a chat model the plain documents that a base model gets.
+        **settings: The sampling settings.
     """
-    settings = {"samples": 8, "max_tokens": 32} | settings
+    settings = {"samples": 8, "max_tokens": 32, **settings}
     seed, topics = Sampling.of(**settings).seed, builtin_pairs() if pairs is None else as_pairs(pairs)
     sites = list(decoder.sites) if decoder else scope.sites()
     layers = sorted(set(map(require_layer, sites)))
     if not 1 <= ranges <= len(layers):
         raise ParascopeError(f"There are {len(layers)} layers to move, which cannot make {ranges} ranges.")
     embedder = embedder or Embedder(device=scope.device)
-    documents, places = write_pairs(scope, topics, reference_tokens, chat)
-    truths = [own.paragraphs[place] for own, place in zip(documents, places, strict=True)]
+    documents, places = write_pairs(scope, topics, embedder, reference_tokens, chat)
+    truths = [document.paragraphs[place] for document, place in zip(documents, places, strict=True)]
     acts = scope.capture(documents, sites, at=[[truth.boundary] for truth in truths])
 
     spans = dict.fromkeys(tuple(part.tolist()) for part in [*np.array_split(layers, ranges), np.array(layers)])
     conditions = [(UNTOUCHED, ()), *((kind, span) for span in spans for kind in (DONOR, RANDOM))]
     plan = pd.DataFrame(
-        [(n, *own) for n in range(len(documents)) for own in conditions], columns=["n", "condition", "span"]
+        [(n, *condition) for n in range(len(documents)) for condition in conditions], columns=["n", "condition", "span"]
     )
     contexts = [documents[n].tokens[: truths[n].boundary + 1] for n in plan.n]
     samples = plan.assign(text=write_paragraphs(scope, contexts, _patches(acts, plan, seed), **settings)).explode(

@@ -82,15 +82,15 @@ def describe_scrub(report: Report, scrub: Scrub) -> None:
 
     report.section(
         "At which depth is the next topic set?",
-        "Two prompts share their first paragraph and ask for different second ones. At the token before the "
+        "Two documents share their first paragraph and announce different second ones. At the token before the "
         "second paragraph, a hybrid takes the depths below K from one and the rest from the other. It goes "
         "into a blank prompt, and the model writes on. The two ends of each curve are the unmixed donors.",
     )
-    report.figure("scrub", scrub.plot(), "Cosine of the decoded text with each prompt's true second paragraph.")
-    report.table(scrub.switches)
+    report.figure("scrub", scrub.plot(), "Cosine of the decoded text with each document's true second paragraph.")
+    report.table(scrub.summary)
     report.text(
-        "The switch is the K from which the lower donor's topic wins. A dash means that the unmixed donors "
-        "could not both be told apart, so there is no switch to find. "
+        "A topic is lost or gained at the mean depth of its curve's fall or rise, and the switch is that depth for "
+        "the difference between the curves. Brackets hold 95% intervals that resample the decodings. "
         f"The embedder cut short {int(scrub.samples.truncated.sum())} of {len(scrub.samples)} comparisons."
     )
     report.section("Samples by depth", "Blue text is nearer topic A's paragraph, and red is nearer topic B's.")

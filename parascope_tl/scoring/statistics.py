@@ -12,15 +12,27 @@ _RESAMPLES = 2000
 
 
 class Interval(NamedTuple):
+    """An estimate with its 95% interval.
+
+    Args:
+        mean: The estimate.
+        low: The interval's lower end, or NaN if there are too few data.
+        high: Its upper end.
+    """
+
     mean: float
     low: float
     high: float
 
 
 def mean_interval(values: ArrayLike, groups: ArrayLike | None = None, seed: int = 0) -> Interval:
-    """The mean and its 95% percentile interval, leaving out NaN. Values of one group are resampled together.
+    """The mean and its 95% percentile bootstrap interval, leaving out NaN.
 
-    One group says nothing of the spread, so its interval is NaN.
+    Args:
+        values: The observations.
+        groups: A label for each value. Values of one group, such as one document, are resampled together. A single
+            group says nothing of the spread, so its interval is NaN.
+        seed: Seeds the resampling.
     """
     table = pd.DataFrame({"value": np.asarray(values, dtype=float)})
     table["group"] = table.index if groups is None else np.asarray(groups)
@@ -39,7 +51,7 @@ def auroc_interval(truths: ArrayLike, scores: ArrayLike, groups: ArrayLike, seed
     is_true = np.asarray(truths, dtype=bool)
     if is_true.all() or not is_true.any():
         return Interval(np.nan, np.nan, np.nan)
-    levels, members = (np.unique(np.asarray(own), return_inverse=True)[1] for own in (scores, groups))
+    levels, members = (np.unique(np.asarray(column), return_inverse=True)[1] for column in (scores, groups))
 
     def auroc(weights: np.ndarray) -> float:
         true, false = (np.bincount(levels, weights * side) for side in (is_true, ~is_true))
@@ -64,8 +76,39 @@ def tau_interval(first: ArrayLike, second: ArrayLike, groups: ArrayLike, seed: i
     return Interval(float(kendalltau(x, y).statistic), low, high)
 
 
+def rise_interval(values: ArrayLike, places: ArrayLike, seed: int = 0) -> Interval:
+    """The whole-numbered place at which a curve rises, on average, and its interval over resampled values.
+
+    Each step counts by its height, so a curve with a plateau gets a place between its two steps, where a threshold
+    would jump from one to the other. It is NaN unless the last place's mean is above the first's by their interval.
+    """
+    parts = dict(list(pd.Series(np.asarray(values, dtype=float)).groupby(np.asarray(places))))
+    rng, visited = np.random.default_rng(seed), np.array(list(parts))
+    draws = np.column_stack([rng.choice(part, (_RESAMPLES, len(part))).mean(axis=1) for part in parts.values()])
+    if min(map(len, parts.values())) < 2 or not np.quantile(draws[:, -1] - draws[:, 0], 0.025) > 1e-6:
+        return Interval(np.nan, np.nan, np.nan)
+    middles = (visited[:-1] + 1 + visited[1:]) / 2  # a step between two visited places may be at any after the first
+
+    def place(means: np.ndarray) -> np.ndarray:
+        rise = np.maximum(means[..., -1] - means[..., 0], 1e-9)
+        return np.clip(np.diff(means) @ middles / rise, middles[0], middles[-1])
+
+    low, high = np.quantile(place(draws), [0.025, 0.975])
+    return Interval(float(place(np.array([part.mean() for part in parts.values()]))), float(low), float(high))
+
+
 def summarise(table: pd.DataFrame, value: str, by: Sequence[str], groups: str | None = None) -> pd.DataFrame:
-    """One row for each combination in `by`: n, mean, low and high."""
+    """Summarise a column by `mean_interval`.
+
+    Args:
+        table: A row for each observation.
+        value: The column to summarise.
+        by: The columns whose combinations each get a row.
+        groups: The column whose rows are resampled together, such as "document".
+
+    Returns:
+        The columns in `by`, then `n`, `mean`, `low` and `high`.
+    """
     return pd.DataFrame(
         dict(zip(by, key, strict=True))
         | {"n": int(part[value].count())}
