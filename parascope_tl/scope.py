@@ -27,7 +27,7 @@ from .hooks import inputs as checked
 from .hooks.activations import Activations, Row
 from .hooks.attaching import Hook
 from .hooks.hook_points import HookPoints, Layers, Sites
-from .hooks.identity import ModelIdentity
+from .hooks.identity import OPAQUE, ModelIdentity, identify
 from .hooks.inputs import Inputs
 from .hooks.positions import At, EachToken, has_key_axis
 from .text.boundaries import BoundaryRule, as_rule
@@ -111,7 +111,25 @@ class Scope:
 
     @property
     def identity(self) -> ModelIdentity:
-        return self.runner.backend.identity()
+        """The model's weights and type, and the hooks now on it."""
+        return self.identify()
+
+    def identify(self, hooks: Sequence[Hook] = (), *, reread: bool = False) -> ModelIdentity:
+        """The identity under further hooks, or after a fresh read of the weights.
+
+        Args:
+            hooks: Hooks that count besides those now on the model.
+            reread: Read every weight again, which also finds a few elements that were changed through `.data`.
+        """
+        hooks = list(hooks) if isinstance(hooks, Sequence) else [hooks]
+        return identify(self.runner.backend.base_model, [*[], *hooks], reread=reread)
+
+    @property
+    def cache_key(self) -> Any:
+        """All of this Scope that a stored result depends on. Under an opaque hook, no stored result has this key."""
+        identity = self.identify(reread=True)
+        edits = object() if identity.edits == OPAQUE else identity.edits
+        return [identity.checksum, edits, self.boundary, self.tokenizer.chat_template, sorted(self.eos_tokens)]
 
     def sites(self, sites: Sites = None, layers: Layers = None) -> list[str]:
         """Hook names by name, pattern ('blocks.*.hook_mlp_out') or name within a block ('attn.hook_z').
@@ -205,7 +223,8 @@ class Scope:
         wanted: list[list[int]] = [[] for _ in items]
         for row in rows:
             wanted[row.document] += row.positions
-        return self._activations(capture(self.runner, tokens, wanted, names, hooks, batch_size, progress), rows, items)
+        vectors = capture(self.runner, tokens, wanted, names, hooks, batch_size, progress)
+        return self._activations(vectors, rows, items, hooks)
 
     def loop(
         self,
@@ -259,13 +278,15 @@ class Scope:
         paragraphs = find_paragraphs(pieces, self.boundary, len(start))
         return Document(prompt, "".join(pieces), start + reply, every_piece, len(start), paragraphs, finish)
 
-    def _activations(self, vectors: dict[str, torch.Tensor], rows: list[Row], items: Sequence[Any]) -> Activations:
+    def _activations(
+        self, vectors: dict[str, torch.Tensor], rows: list[Row], items: Sequence[Any], hooks: Sequence[Hook] = ()
+    ) -> Activations:
         tensors = {
             site: einops.rearrange(flat, "(row position) ... -> row position ...", row=len(rows))
             for site, flat in vectors.items()
         }
         documents = {index: item for index, item in enumerate(items) if isinstance(item, Document)}
-        return Activations(tensors, rows, self.identity, documents)
+        return Activations(tensors, rows, self.identify(hooks), documents)
 
     def __repr__(self) -> str:
         return f"Scope({self.model.cfg.model_name}, {self.n_layers} layers, {self.dtype} on {self.runner.device})"

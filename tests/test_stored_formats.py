@@ -89,10 +89,10 @@ def test_both_oracles(model):
 )
 def test_a_newer_version_is_refused(model, name, load):
     if name.endswith(".json"):
-        Path(name).write_text(json.dumps(json.loads(Path(name).read_text()) | {"version": 2}))
+        Path(name).write_text(json.dumps(json.loads(Path(name).read_text()) | {"version": 99}))
     else:
         with safe_open(FIXTURES / name, "pt") as file:
-            manifest = json.loads(file.metadata()["manifest"]) | {"version": 2}
+            manifest = json.loads(file.metadata()["manifest"]) | {"version": 99}
         save_file(load_file(FIXTURES / name), name, {"manifest": json.dumps(manifest)})
-    with pytest.raises(pt.ParascopeError, match=r"version 2.*Upgrade parascope-tl"):
+    with pytest.raises(pt.ParascopeError, match=r"version 99.*Upgrade parascope-tl"):
         load(model)

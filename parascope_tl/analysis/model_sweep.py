@@ -92,7 +92,7 @@ def model_sweep(
     if not isinstance(autoencoder, Autoencoder):
         autoencoder = autoencoder(first := load(models[0]), corpus_of(first, names[0]))
         del first
-    made_from = [autoencoder.identity, embedder.name, sizes, chat, settings]
+    made_from = [autoencoder, embedder, prompts, sizes, chat, settings]
 
     def study(scope: Scope, name: str) -> pd.DataFrame:
         corpus = corpus_of(scope, name)
@@ -101,7 +101,7 @@ def model_sweep(
             fit_probe(corpus, autoencoder.encoder, sites=own, device=embedder.device) for own in (None, list[str]())
         )
         methods = [TAE(probe, autoencoder), Continuation(scope), ContextOnly(context, autoencoder), PreviousParagraph()]
-        methods = [Remembered(own, cache, [corpus.digest, made_from]) for own in methods]
+        methods = [Remembered(own, cache) for own in methods]
         methods += decoders(scope) if decoders else ()
         decoded = decode_all(with_shuffled(methods), held_out_rows(scope, corpus, methods, None), **settings)
         return decoded.join(score_table(decoded, embedder, specificity=True)).assign(model=name)
@@ -109,7 +109,7 @@ def model_sweep(
     def table(model: str, name: str) -> pd.DataFrame:
         gc.collect()  # the last model is freed only once its reference cycles are
         scope = load(model)
-        key, run = [scope.identity, scope.dtype, scope.boundary, made_from], partial(study, scope, name)
+        key, run = [scope, name, made_from], partial(study, scope, name)
         return run() if decoders else cache.table(key, run)  # nothing tells when further decoders have changed
 
     return Sweep(pd.concat(map(table, models, names), ignore_index=True))

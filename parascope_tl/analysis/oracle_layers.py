@@ -173,7 +173,7 @@ class _Course:
 
     def baselines(self, layers: Sequence[int], vectors: TargetVectors) -> Tables:
         for exam in self._exams:
-            key = [self._scope.identity, exam, layers, self.probe_texts]
+            key = [self._scope, exam, layers, self.probe_texts, self._seed]
             probe = partial(probe_answers, vectors, layers, exam, self.probe_texts, self._seed)
             yield self._cache.table([*key, "probe"], probe)
             yield self._cache.table([*key, "reading"], partial(reading_answers, self._scope, exam))

@@ -57,6 +57,6 @@ def search_designs(
             corpus, own_folder, scope, *helpers, design=design, training=training, paragraphs=paragraphs
         )
         oracle.name = name
-        decoders.append(Remembered(oracle, Cache(Path(folder) / ".cache"), [design, oracle.record]))
+        decoders.append(Remembered(oracle, Cache(Path(folder) / ".cache")))
     decoded = decode_all(decoders, held_out_rows(scope, corpus, decoders, documents, "validation"), **settings)
     return decoded.join(score_table(decoded, embedder, specificity=True))

@@ -23,15 +23,15 @@ from ..scope import Scope
 class Remembered(Decoder):
     """Keeps a decoder's output on disk, for a restart and for its shuffled control.
 
-    `made_from` must change whenever anything that the decoder depends on does.
+    It is found again by the content of the decoder, the activations and the settings.
     """
 
-    def __init__(self, decoder: Decoder, cache: Cache, made_from: Any) -> None:
-        self.decoder, self._cache, self._made_from = decoder, cache, made_from
+    def __init__(self, decoder: Decoder, cache: Cache) -> None:
+        self.decoder, self._cache = decoder, cache
         self.name, self.sites, self.sees_truth = decoder.name, decoder.sites, decoder.sees_truth
 
     def guess(self, acts: Activations, **settings: Any) -> list[list[str]]:
-        key = [self._made_from, self.name, settings, acts.rows]
+        key = [self.decoder, acts, settings]
         return self._cache.fetch(key, lambda: self.decoder.decode(acts, **settings))
 
 

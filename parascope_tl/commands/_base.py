@@ -208,7 +208,7 @@ class Reporting(Loading):
     @property
     def folder(self) -> Path:
         """The run folder."""
-        from ..files.cache import digest
+        from ..files.hashing import digest
 
         fixed = {name: getattr(self, name) for name in self._fixed_defaults()}
         return self.out or Path("runs") / f"{re.sub('[- ]', '_', self.name)}-{digest(fixed)[:6]}"

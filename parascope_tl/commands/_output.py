@@ -9,16 +9,16 @@ from typing import Any, Literal
 import pandas as pd
 
 from ..errors import ParascopeError
-from ..files.atomic import check_table, file_hash, write_bytes, write_json_lines, write_text
-from ..files.cache import digest
+from ..files.atomic import check_table, write_bytes, write_json_lines, write_text
 from ..files.formats import Format
+from ..files.hashing import digest, file_hash
 from ..files.outputs import Layout, check_file, check_folder, output_folder, require_same_settings
 from ..files.tables import tables_in, write_csv
 from ..hooks.identity import ModelIdentity
 from ..scope import Scope
 from ..viz.report import Report
 
-FORMAT = Format("run", 1)
+FORMAT = Format("run", 2)
 REPORT_FILES = ("results.csv", "report.html", "*.png")
 LAYOUT = Layout(FORMAT, "config.json", (*REPORT_FILES, "samples.jsonl"), work=("*",))
 
@@ -87,11 +87,11 @@ class RunFolder:
 
     def record_model(self, name: str, scope: Scope) -> None:
         """Note a model that the run has loaded, and refuse one that is not what the earlier run had by that name."""
-        dtype = _dtype_name(scope)
+        dtype, identity = _dtype_name(scope), scope.identify(reread=True)
         if stored := self._stored.get("models", {}).get(name):
-            ModelIdentity(**stored["identity"]).require(scope.identity, f"The run in {self.path}")
+            ModelIdentity(**stored["identity"]).require_same_edits(identity, f"The run in {self.path}")
             require_same_settings(self.path, {"dtype": stored["dtype"]}, {"dtype": dtype})
-        self._config["models"][name] = {"identity": asdict(scope.identity), "dtype": dtype, "device": str(scope.device)}
+        self._config["models"][name] = {"identity": asdict(identity), "dtype": dtype, "device": str(scope.device)}
 
     def save(self, report: Report, results: pd.DataFrame, samples: pd.DataFrame, scope: Scope | None) -> None:
         """Write config.json, samples.jsonl and the report. `scope` is the model that was studied, if only one was."""

@@ -64,7 +64,7 @@ class CorpusSettings(PromptSettings, Studying):
         """A request that fails now and works on a restart must not change the corpus, so the prompts are kept."""
         from .. import processes
         from ..data.prompts import read_texts
-        from ..files.cache import digest
+        from ..files.hashing import digest
 
         passages = list(islice(read_texts(self.passages), self.documents)) if self.passages else None
         path = folder / f"prompts-{digest([self.writer, passages, self.dataset, self.documents])[:8]}.jsonl"

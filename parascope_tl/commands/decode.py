@@ -37,7 +37,6 @@ class DecodeSettings(Command):
     def decode_held_out(self, scope: Scope, stages: Stages, seed: int, cache: Path) -> pd.DataFrame:
         from ..analysis.comparison import decode_all
         from ..analysis.paragraphs import Remembered, held_out_rows, standard_decoders, with_shuffled
-        from ..decoders.oracle import OracleParaScope
         from ..files.cache import Cache
 
         corpus, probes, autoencoder, oracle = stages.corpus, stages.probes, stages.autoencoder, stages.oracle
@@ -48,12 +47,7 @@ class DecodeSettings(Command):
         corpus.require_unseen(autoencoder.held_out, "The autoencoder")
         decoders = standard_decoders(scope, *probes, autoencoder, self.cheats, oracle)
         acts = held_out_rows(scope, corpus, decoders, self.test_documents)
-        made_from = [corpus.digest, repr(scope), [probe.origin for probe in probes], autoencoder.identity]
-        with_oracle = [*made_from, oracle.slots.design, oracle.record] if oracle else None
-        remembered = [
-            Remembered(own, Cache(cache), with_oracle if own.name.startswith(OracleParaScope.name) else made_from)
-            for own in decoders
-        ]
+        remembered = [Remembered(decoder, Cache(cache)) for decoder in decoders]
         return decode_all(
             with_shuffled(remembered),
             acts,

@@ -31,7 +31,7 @@ class MakeReport(Command):
         return {self.out: _layout()}
 
     def run(self) -> None:
-        from ..files.atomic import file_hash
+        from ..files.hashing import file_hash
         from ..files.outputs import exclusive
         from ..viz.report import Report
         from ._output import save_report

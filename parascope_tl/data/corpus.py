@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Literal
 
 from ..errors import ParascopeError
-from ..files.cache import digest
 from ..files.formats import Format
+from ..files.hashing import digest
 from ..files.outputs import Layout
 from ..hooks.activations import Activations
 from ..hooks.identity import ModelIdentity, require_sites

@@ -84,7 +84,7 @@ def write_corpus(
         ]
 
     def require_same(stored: Manifest) -> None:
-        ModelIdentity(**stored["model"]).require(scope.identity, f"The corpus in {folder}")
+        ModelIdentity(**stored["model"]).require_same_edits(scope.identity, f"The corpus in {folder}")
         require_same_settings(folder, stored["settings"], settings)
 
     settings |= _describe(sources, check)

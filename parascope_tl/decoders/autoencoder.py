@@ -22,6 +22,10 @@ class Autoencoder(ABC):
         """Stored decodings are used again while this stays the same. By default it is this object's alone."""
         return vars(self).setdefault("_identity", uuid.uuid4().hex)
 
+    @property
+    def cache_key(self) -> Any:
+        return self.identity
+
     @abstractmethod
     def decode(self, embeddings: Float[Tensor, "row width"], **settings: Any) -> list[list[str]]:
         """Each row's samples. `settings` are those of a decoder."""

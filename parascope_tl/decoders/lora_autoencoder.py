@@ -25,7 +25,7 @@ from .base import slot_prompt, write_paragraphs
 from .projection import Projection
 from .training_rows import answer_tokens, embeddings_of, training_rows
 
-FORMAT = Format("autoencoder", 1)
+FORMAT = Format("autoencoder", 2)
 FILE = "autoencoder.safetensors"
 LAYOUT = adapter_layout(FORMAT, FILE)
 TRAINING = Training(batch_size=8, rate=1e-3)
@@ -52,7 +52,7 @@ class LoraAutoencoder(Autoencoder):
 
     @property
     def identity(self) -> Any:
-        return [self.encoder.name, self.adapter.scope.identity, self.design, self.record]
+        return [self.encoder, self.adapter, self.projection, self.design]
 
     def inject(self, embeddings: Float[Tensor, "row width"]) -> list[Inject]:
         slots = list(range(1, self.design.slots + 1))
@@ -85,7 +85,7 @@ class LoraAutoencoder(Autoencoder):
         same type, and `options` go to `Scope.load`."""
         tensors, manifest = FORMAT.load(Path(folder) / FILE)
         model = ModelIdentity(**manifest["model"])
-        if scope is None or scope.identity.fingerprint != model.fingerprint:
+        if scope is None or not model.matches(scope.identity):
             options = options | {"dtype": scope.dtype} if scope else options
             scope = Scope.load(model.name, device=device, revision=model.revision, **options)
         model.require(scope.identity, f"The autoencoder in {folder}")
@@ -116,14 +116,13 @@ def train_autoencoder(
     require_positive(paragraphs=paragraphs, tokens=design.tokens, slots=design.slots, rank=design.rank)
     job = {
         "corpus": corpus.digest,
-        "model": scope.identity.fingerprint,
         "encoder": encoder.name,
         "paragraphs": paragraphs,
     }
     training = training.with_defaults(batch_size=8, rate=1e-3)
     job |= asdict(design) | asdict(training)
     adapter = Adapter.create(scope, design.rank, 2 * design.rank, seed=training.seed)
-    with training_job(folder, LAYOUT, job) as checkpoint:
+    with training_job(folder, LAYOUT, scope, job, encoder) as checkpoint:
         if checkpoint is None:
             return LoraAutoencoder.load(folder, scope)
         parts = dict(training_rows(corpus, [], paragraphs, scope))

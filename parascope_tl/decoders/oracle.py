@@ -28,7 +28,7 @@ from .base import Decoder, slot_prompt, write_paragraphs
 from .lora_autoencoder import Design as AutoencoderDesign
 from .projection import Projection
 
-FORMAT = Format("paragraph oracle", 1)
+FORMAT = Format("paragraph oracle", 2)
 FILE, PROBE_FILE = "paragraph-oracle.safetensors", "probe.safetensors"
 LAYOUT = adapter_layout(FORMAT, PROBE_FILE, FILE)
 _SITE = "blocks.1.hook_resid_post"

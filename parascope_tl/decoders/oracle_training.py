@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ..data.corpus import Corpus
 from ..errors import ParascopeError, require_positive
-from ..files.cache import digest
+from ..files.hashing import digest
+from ..files.outputs import require_same_settings
 from ..oracle.adapter import Adapter
 from ..oracle.jobs import training_job
 from ..oracle.trainer import Example, Training, train
@@ -52,12 +53,15 @@ def train_paragraph_oracle(
         probe.require_encoder(autoencoder.encoder)
         oracle.held_out = min(oracle.held_out, probe.origin.held_out, autoencoder.held_out)
         # Of any other kind of autoencoder, only the encoder is used.
-        start = autoencoder.identity if isinstance(autoencoder, LoraAutoencoder) else autoencoder.encoder.name
-        parents = digest([probe.origin, start])[:16]
-    job = {"corpus": corpus.digest, "probe_and_autoencoder": parents, "paragraphs": paragraphs}
-    with training_job(folder, LAYOUT, job | asdict(design) | asdict(training)) as checkpoint:
+        start = autoencoder if isinstance(autoencoder, LoraAutoencoder) else autoencoder.encoder.name
+        parents = [probe, start]
+    job = {"corpus": corpus.digest, "paragraphs": paragraphs}
+    with training_job(folder, LAYOUT, scope, job | asdict(design) | asdict(training), parents) as checkpoint:
         if checkpoint is None:
-            return OracleParaScope.load(scope, folder)
+            finished = OracleParaScope.load(scope, folder)
+            # A job of version 1 has no hash of the probe.
+            require_same_settings(folder, {"probe": digest(finished.probe)[:16]}, {"probe": digest(probe)[:16]})
+            return finished
         tokens, states, readings = _prepare(oracle, corpus, scope, autoencoder, paragraphs)
         oracle.record = {"rows": len(tokens)} | train(
             oracle.adapter,
@@ -97,7 +101,7 @@ def _prepare(
 
 
 def _can_start_from(autoencoder: LoraAutoencoder, oracle: OracleParaScope) -> bool:
-    same_model = autoencoder.adapter.scope.identity.fingerprint == oracle.adapter.scope.identity.fingerprint
+    same_model = autoencoder.adapter.scope.identity.matches(oracle.adapter.scope.identity)
     return same_model and autoencoder.design == replace(
         Design(), tokens=autoencoder.design.tokens, rank=oracle.slots.design.rank
     )

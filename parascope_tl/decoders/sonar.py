@@ -33,6 +33,10 @@ class SonarEncoder:
     def __init__(self, pipeline: Any, name: str, language: str) -> None:
         self.name, self._pipeline, self._language = f"{name} ({language})", pipeline, language
 
+    @property
+    def cache_key(self) -> str:
+        return self.name
+
     def embed(self, texts: Sequence[str]) -> Embeddings:
         if isinstance(texts, str) or not len(texts):  # the pipeline would open a bare string as a file
             raise ParascopeError("There is no list of texts to embed. Pass a list with at least one.")

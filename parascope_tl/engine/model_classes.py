@@ -1,14 +1,11 @@
 """Everything that differs between TransformerBridge and HookedTransformer."""
 
-import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable
 from typing import Any
 
 import einops
 import torch
-from accelerate.utils import align_module_device
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
@@ -16,7 +13,7 @@ from transformer_lens.model_bridge import TransformerBridge
 from transformers import AutoTokenizer, GenerationConfig
 
 from ..errors import ParascopeError, loading
-from ..hooks.identity import ModelIdentity
+from ..hooks.identity import is_processed
 from .kv_cache import KVCache, holds_only_keys_and_values
 
 Tokens = Int[Tensor, "batch token"]
@@ -28,12 +25,13 @@ OnCall = Callable[[Tensor, Tensor | None, int], None]
 
 class ModelClass(ABC):
     generation_config: Any
-    revision: str | None = None
     is_plain = False
     """Whether `root` is an unbridged transformers model, which needs no twin."""
 
     def __init__(self, model: Any, root: nn.Module, tokenizer: Any) -> None:
         self.model = model
+        self.base_model = model
+        """The TransformerLens model whose identity this has: under an adapter, the one beneath it."""
         self.tokenizer = tokenizer or _untouched(model.tokenizer)
         self.root: Any = root
         """The module that holds every weight."""
@@ -46,8 +44,8 @@ class ModelClass(ABC):
     def watch_calls(self, on_call: OnCall) -> list[RemovableHandle]:
         """Report the calls that a user makes on the model directly."""
 
-    @abstractmethod
-    def is_processed(self) -> bool: ...
+    def is_processed(self) -> bool:
+        return is_processed(self.base_model)
 
     def is_split(self) -> bool:
         """Whether a device map has put its parts in several places."""
@@ -57,26 +55,6 @@ class ModelClass(ABC):
         declared = self.generation_config.eos_token_id
         tokens = [self.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
         return frozenset(token for token in tokens if token is not None)
-
-    def identity(self) -> ModelIdentity:
-        cfg, name = self.model.cfg, self.model.cfg.model_name
-        counts = [count for block in self.model.blocks for count in _sign_counts(block, self.is_split())]
-        signs = torch.stack([count.to(counts[0].device) for count in counts]).tolist() if counts else []
-        essentials = [getattr(cfg, "architecture", None) or cfg.original_architecture, cfg.n_layers, signs or name]
-        fingerprint = hashlib.sha256(repr(essentials).encode()).hexdigest()[:12]
-        processing = "processed" if self.is_processed() else "unprocessed"
-        return ModelIdentity(name, self.revision, processing, fingerprint)
-
-
-def _sign_counts(block: nn.Module, is_offloaded: bool) -> Iterator[Tensor]:
-    """Negative weights in a slice of each matrix. Training changes these counts, and a change of type does not."""
-    with ExitStack() as stack:
-        for module in block.modules() if is_offloaded else ():
-            stack.enter_context(align_module_device(module))
-        for part, names, rows in (("attn", ("W_Q", "W_K", "W_V", "W_O"), 1), ("mlp", ("W_in", "W_out"), 128)):
-            for name in names:
-                if (matrix := getattr(getattr(block, part, None), name, None)) is not None:
-                    yield matrix[:rows].signbit().count_nonzero()
 
 
 def _untouched(altered: Any) -> Any:
@@ -111,7 +89,6 @@ class Bridge(ModelClass):
                 f"{model.cfg.model_name} has an encoder or recurrent layers. Use a causal attention decoder."
             )
         self.generation_config = model.original_model.generation_config
-        self.revision = getattr(config, "_commit_hash", None)
 
     def forward(self, tokens: Tokens, mask: Mask, cache: KVCache | None, keep: int) -> Logits:
         return call_transformers(self.root, tokens, mask, cache, keep)
@@ -124,9 +101,6 @@ class Bridge(ModelClass):
             on_call(tokens, kwargs.get("attention_mask"), 0 if cache is None else cache.get_seq_length())
 
         return [self.root.register_forward_pre_hook(report, with_kwargs=True)]
-
-    def is_processed(self) -> bool:
-        return bool(getattr(self.model, "_weights_processed", False))
 
 
 class Hooked(ModelClass):
@@ -160,12 +134,6 @@ class Hooked(ModelClass):
             self.model.embed.register_forward_pre_hook(before_embed),
             self.model.blocks[0].register_forward_pre_hook(before_block, with_kwargs=True),
         ]
-
-    def is_processed(self) -> bool:
-        folded = str(self.model.cfg.normalization_type).endswith("Pre")
-        writer = self.model.blocks[0].attn.W_O.detach().float()
-        centred = writer.mean(dim=-1).abs().mean() < 1e-3 * writer.abs().mean()
-        return folded or bool(centred)
 
 
 class _LensCache:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from .hashing import file_hash
 from .outputs import Inputs, check_file, scratch_beside
 
 Records = Iterable[Mapping[str, Any]]
@@ -30,11 +31,6 @@ def atomic_path(path: str | Path, is_ours: Callable[[Path], bool] = Path.is_file
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
-
-
-def file_hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_bytes(path: str | Path, content: bytes) -> None:

@@ -1,7 +1,5 @@
 """Finished work on disk, found again by what it was made from."""
 
-import hashlib
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,38 +8,53 @@ import pandas as pd
 
 from .. import processes
 from .formats import Format
+from .hashing import known_digest
 
 FORMAT = Format("cache entry", 1)
 
 
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
-
-
 class Cache:
-    """Keys and values are anything that JSON holds. Only a key's hash is written."""
+    """Values that JSON holds, each under a hash of its key.
+
+    A key must hold all that its value depends on: pass the Scope, decoder or activations themselves, and their
+    content is hashed. A key with a part whose content cannot be known, such as a function, finds and keeps nothing.
+
+    Args:
+        folder: Where the entries are kept.
+    """
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
 
     def get(self, key: Any) -> Any | None:
-        path = self._path(key)
-        return FORMAT.load_manifest(path)["value"] if path.exists() else None
+        """The value kept under `key`, or None."""
+        return _read(self._path(key))
 
     def put(self, key: Any, value: Any) -> None:
-        FORMAT.save_manifest(self._path(key), {"value": value})
-
-    def table(self, key: Any, make: Callable[[], pd.DataFrame]) -> pd.DataFrame:
-        """The table kept under this key, which is made if there is none."""
-        return pd.DataFrame(self.fetch(key, lambda: make().to_dict("list")))
+        """Keep `value` under `key`."""
+        _write(self._path(key), value)
 
     def fetch(self, key: Any, make: Callable[[], Any]) -> Any:
-        value = self.get(key)
+        """The value kept under `key`, which comes from `make` if there is none."""
+        value = _read(path := self._path(key))
         processes.wait()  # so that all have looked before any writes
         if value is None:
-            self.put(key, value := make())
+            _write(path, value := make())
         return value
 
-    def _path(self, key: Any) -> Path:
-        name = digest(key)
-        return self.folder / name[:2] / f"{name}.json"
+    def table(self, key: Any, make: Callable[[], pd.DataFrame]) -> pd.DataFrame:
+        """The table kept under `key`, which comes from `make` if there is none."""
+        return pd.DataFrame(self.fetch(key, lambda: make().to_dict("list")))
+
+    def _path(self, key: Any) -> Path | None:
+        name = known_digest(key)
+        return self.folder / name[:2] / f"{name}.json" if name else None
+
+
+def _read(path: Path | None) -> Any | None:
+    return FORMAT.load_manifest(path)["value"] if path and path.exists() else None
+
+
+def _write(path: Path | None, value: Any) -> None:
+    if path:
+        FORMAT.save_manifest(path, {"value": value})

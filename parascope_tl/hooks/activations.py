@@ -18,7 +18,7 @@ from ..files.outputs import Manifest
 from ..text.documents import Document, Paragraph
 from .identity import ModelIdentity, require_sites, summarise_sites
 
-FORMAT = Format("activations", 1)
+FORMAT = Format("activations", 2)
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,6 @@ from ..errors import ParascopeError, loading
 from ..files.atomic import write_bytes, write_json
 from ..files.formats import Format
 from ..files.outputs import Layout, check_folder
-from ..hooks.identity import ModelIdentity
 from ..scope import Scope
 from .jobs import ADAPTER_FILES, adapter_layout
 
@@ -99,6 +98,10 @@ class Adapter:
                 stack.callback(vars(layer).pop, "forward")
             self.scope.runner.refresh()  # now, because its checks must not meet dropout
             yield
+
+    @property
+    def cache_key(self) -> Any:
+        return [self.scope, self._weights(), self.peft.active_peft_config.lora_alpha]
 
     def copy_weights(self, other: "Adapter") -> None:
         set_peft_model_state_dict(self.peft, other._weights())
@@ -179,7 +182,4 @@ class _HookedPlain(nn.Module):
 class _Adapted(Bridge):
     def __init__(self, base: ModelClass, twin: Twin) -> None:
         super().__init__(_HookedPlain(base.model, twin), base.tokenizer)
-        self.generation_config, self.is_plain, self._base = base.generation_config, True, base
-
-    def identity(self) -> ModelIdentity:
-        return self._base.identity()
+        self.generation_config, self.is_plain, self.base_model = base.generation_config, True, base.model

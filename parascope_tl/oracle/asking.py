@@ -134,8 +134,7 @@ class Oracle:
         questions = [questions] if isinstance(questions, str) else list(questions)
         if not len(acts) or not questions or not all(isinstance(own, str) and own.strip() for own in questions):
             raise ParascopeError("The oracle needs at least one row of activations, and questions that are not blank.")
-        base = self.adapter.scope.identity
-        if (acts.model.processing, acts.model.fingerprint) != (base.processing, base.fingerprint):
+        if not acts.model.matches(self.adapter.scope.identity):
             try:
                 acts.model.require(self.target.identity, "The capture")
             except ParascopeError as error:

@@ -12,7 +12,7 @@ from ..files.formats import Format
 from ..hooks.identity import ModelIdentity
 from .jobs import adapter_layout
 
-FORMAT = Format("oracle", 1)
+FORMAT = Format("oracle", 2)
 CONFIG_FILE, RECORD_FILE = "ao_config.json", "oracle.json"
 LAYOUT = adapter_layout(FORMAT, CONFIG_FILE, RECORD_FILE)
 

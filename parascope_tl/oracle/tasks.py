@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from ..errors import ParascopeError
-from ..files.cache import digest
 from ..files.cells import as_name, one_of
+from ..files.hashing import digest
 from ..files.tables import Columns, read_table
 
 _ANSWERS = {"yes": True, "true": True, "1": True, "no": False, "false": False, "0": False}

@@ -20,14 +20,14 @@ from transformers import get_linear_schedule_with_warmup
 
 from .. import processes
 from ..errors import ParascopeError, require_positive
-from ..files.cache import digest
 from ..files.formats import Format
-from ..files.outputs import require_same_settings
+from ..files.hashing import digest
 from ..hardware import is_out_of_memory
 from ..hooks.attaching import Hook
 from .adapter import Adapter
+from .jobs import require_same_job
 
-FORMAT = Format("checkpoint", 1)
+FORMAT = Format("checkpoint", 2)
 
 # Examples are sorted by length within pools of this many batches, which saves padding and keeps batches random.
 _POOL = 32
@@ -111,7 +111,7 @@ def train(
     batches = batches or _batches(examples, training)
     job = asdict(training) | {
         "examples": digest([vars(example) for example in examples]),
-        "model": str(adapter.scope.identity),
+        "model": asdict(adapter.scope.identity),
     }
     losses = _restore(checkpoint, job, parameters, optimiser) if checkpoint and checkpoint.exists() else []
     scheduler = _scheduler(optimiser, training.warm_up, len(batches), len(losses))
@@ -217,7 +217,7 @@ def _restore(
     path: Path, job: dict, parameters: dict[str, nn.Parameter], optimiser: torch.optim.Optimizer
 ) -> list[float]:
     tensors, manifest = FORMAT.load(path)
-    require_same_settings(path.parent, manifest["job"], job)
+    require_same_job(path.parent, manifest["job"], job)
     for key, tensor in tensors.items():
         name, _, moment = key.partition(":")
         if moment:

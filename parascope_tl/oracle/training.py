@@ -9,7 +9,7 @@ from typing import Any
 
 from .. import processes
 from ..errors import ParascopeError, require_positive
-from ..files.cache import digest
+from ..files.hashing import digest
 from ..hooks.interventions import Inject
 from ..scope import Scope
 from .adapter import Adapter
@@ -76,9 +76,9 @@ def train_oracle(
     )
     adapter = Adapter.create(scope, lora.rank, 2 * lora.rank, lora.dropout, training.seed)
     lessons = _Lessons(Oracle(adapter, config, scope), questions, training, vectors)
-    job = {"model": scope.identity.fingerprint, "layers": combinations, "order": order, "placeholder": placeholder}
+    job = {"layers": combinations, "order": order, "placeholder": placeholder}
     job |= {"questions": digest([digest(vars(own)) for own in questions])[:16]} | asdict(lora) | asdict(training)
-    with training_job(folder, LAYOUT, job) as checkpoint:
+    with training_job(folder, LAYOUT, scope, job) as checkpoint:
         if checkpoint is None:
             return Oracle.load(scope, folder)
         record = lessons.teach(checkpoint) | {

@@ -9,8 +9,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..data.corpus import Corpus, Split
-from ..files.cache import digest
 from ..files.formats import Format
+from ..files.hashing import digest
 from ..hardware import free_bytes
 from ..hooks.activations import Activations
 from ..scoring.cosine import Embeddings

@@ -19,7 +19,7 @@ from .encoders import Encoder, require_unchanged
 from .networks import make_network
 from .normaliser import Normaliser
 
-FORMAT = Format("probe", 1)
+FORMAT = Format("probe", 2)
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,10 @@ class Probe(nn.Module):
     @property
     def sites(self) -> list[str]:
         return self.origin.sites
+
+    @property
+    def cache_key(self) -> Any:
+        return [self.sites, self.state_dict()]
 
     def forward(self, features: Float[Tensor, "row input"]) -> Float[Tensor, "row output"]:
         return self.targets.invert(self.network(self.inputs(features)))

@@ -34,6 +34,10 @@ class Embedder:
         with loading("embedder", name):
             self.model = SentenceTransformer(name, device=str(self.device), model_kwargs={"dtype": torch.float32})
 
+    @property
+    def cache_key(self) -> list[object]:
+        return [self.name, self.model.max_seq_length, self.model.state_dict()]
+
     def embed(self, texts: Sequence[str], progress: bool = True) -> Embeddings:
         if isinstance(texts, str) or not len(texts):
             raise ParascopeError("There is no list of texts to embed. Pass a list with at least one.")
