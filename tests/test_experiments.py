@@ -1,5 +1,7 @@
 """Each experiment on a constructed case whose answer is known, and through its script."""
 
+import base64
+import json
 import re
 import runpy
 import sys
@@ -11,7 +13,9 @@ import pandas as pd
 import pytest
 import scipy.stats
 import torch
+from matplotlib.image import imread
 from reference import Fixed
+from sentence_transformers import SentenceTransformer
 
 import parascope_tl as pt
 from parascope_tl.analysis import transplant
@@ -30,6 +34,7 @@ from parascope_tl.decoders.autoencoder import Autoencoder
 from parascope_tl.engine.sampling import Loop
 from parascope_tl.probes.probe import Origin
 from parascope_tl.scoring.judge import Judge
+from parascope_tl.scoring.planning import MIN_TOKENS
 from parascope_tl.scoring.rubrics import OUTLINE_RUBRIC
 from parascope_tl.text.sampling import Generation
 
@@ -198,6 +203,46 @@ def test_tau_is_scipys_and_leaves_out_what_does_not_apply():
     ] == pytest.approx(1)
 
 
+def mean_cosines(results, samples, embedder):
+    """From the texts alone, by plain sentence-transformers."""
+    encode = partial(SentenceTransformer(embedder.name, device="cpu").encode, normalize_embeddings=True)
+    samples = samples.assign(cosine=(encode(list(samples.reference)) * encode(list(samples.candidate))).sum(axis=1))
+    if "model" in samples:
+        samples = samples[samples.tokens >= MIN_TOKENS]
+    results = results.query("score == 'cosine'") if "score" in results else results
+    return results.set_index("method")["mean"], samples.groupby("method").cosine.mean()
+
+
+def cosines_by_offset(results, samples, embedder):
+    reported = results.query("reference == 'second paragraph'").set_index("offset")["mean"]
+    assert list(reported.index) == list(range(-4, 5))
+    return reported, samples.groupby("offset").second.mean()
+
+
+def changes_from_untouched(results, samples, embedder):
+    means = samples.groupby(["condition", "layers"]).donor.mean()
+    changes = means.drop(transplant.UNTOUCHED) - means[transplant.UNTOUCHED].item()
+    return results.query("reference == 'donor'").set_index(["condition", "layers"])["mean"], changes
+
+
+def tau_of_the_given_scores(results, samples, embedder):
+    tau = scipy.stats.kendalltau(*([n * len(method) % 5 for n in range(6)] for method in ("TAE", "x"))).statistic
+    return results.query("kind == 'tau between methods'").set_index("second")["mean"], pd.Series({"x": tau})
+
+
+def accuracies(results, samples, embedder):
+    is_right = (samples.p_yes > 0.5) == samples.is_yes
+    return results.set_index(["task", "method"]).accuracy, is_right.groupby([samples.task, samples.method]).mean()
+
+
+REPORTED_AND_RECOMPUTED = {
+    "temporal": cosines_by_offset,
+    "plan_transplant": changes_from_untouched,
+    "probe_analysis": tau_of_the_given_scores,
+    "oracle_layers": accuracies,
+}
+
+
 @pytest.mark.parametrize(
     ("name", "flags", "figure"),
     [
@@ -212,7 +257,7 @@ def test_tau_is_scipys_and_leaves_out_what_does_not_apply():
         ("model_sweep", "--models {model} --autoencoder-model {model} --encoder {encoder}", "models"),
     ],
 )
-def test_the_script_runs_quickly(name, flags, figure, asker, trained, embedder, tmp_path, monkeypatch):
+def test_results_follow_from_the_samples(name, flags, figure, asker, trained, embedder, tmp_path, monkeypatch):
     model, scores = asker.identity.name, tmp_path / "scores.csv"
     rows = [
         {"method": m, "document": n, "paragraph": 0, "tokens": n, "cosine": n * len(m) % 5}
@@ -226,8 +271,15 @@ def test_the_script_runs_quickly(name, flags, figure, asker, trained, embedder, 
     given += ["--model", model] * (name != "model_sweep") + ["--embedder", embedder.name] * (name != "oracle_layers")
     monkeypatch.setattr(sys, "argv", [name, "--quick", "--out", str(tmp_path / "out"), *given])
     runpy.run_path(str(ROOT / f"experiments/{name}.py"), run_name="__main__")
-    made = {path.name for path in (tmp_path / "out").iterdir()}
-    assert made >= {"config.json", "results.csv", "samples.jsonl", "report.html", f"{figure}.png"}
+    results = pd.read_csv(tmp_path / "out/results.csv")
+    samples = pd.DataFrame(map(json.loads, (tmp_path / "out/samples.jsonl").read_text().splitlines()))
+    reported, recomputed = REPORTED_AND_RECOMPUTED.get(name, mean_cosines)(results, samples, embedder)
+    assert len(reported) > 0
+    assert reported.to_dict() == pytest.approx(recomputed.to_dict(), abs=1e-4)
+    picture = tmp_path / f"out/{figure}.png"
+    assert imread(picture).std() > 0
+    assert base64.b64encode(picture.read_bytes()).decode() in (tmp_path / "out/report.html").read_text()
+    assert json.loads((tmp_path / "out/config.json").read_text())["command"] == name.replace("_", "-")
 
 
 def test_a_decoder_that_needs_training_says_so():
