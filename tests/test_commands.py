@@ -10,6 +10,8 @@ import pytest
 import tiny
 from filelock import FileLock
 
+import parascope_tl as pt
+from parascope_tl import commands
 from parascope_tl.cli import main
 
 ROOT = Path(__file__).parent.parent
@@ -113,7 +115,7 @@ def test_the_stages_give_what_the_whole_experiment_gives(flags, folder_of, embed
     monkeypatch.chdir(tmp_path)
     encoder = ["--encoder", shutil.copytree(tiny.save_embedder(tmp_path / "e", seed=1), "encoder")]
     stories = [
-        {"prompt": f"{n} {word}", "text": "\n\n".join(own * 3 for own in story)}
+        {"prompt": f"{n} {word}", "text": "\n\n".join(paragraph * 3 for paragraph in story)}
         for n in range(9)
         for word, story in tiny.STORIES.items()
     ]
@@ -201,6 +203,8 @@ def test_results_outlast_a_changed_input_and_a_stray_report(folder_of, embedder,
         ("oracle eval o --seed -1 --out e", "--seed must be 0 or more"),
         ("probe c --out .", "is a folder"),
         ("paragraph-decoding --test-documents 1", "2 or more"),
+        ("watch caf\udce9", "prompt is not valid text"),
+        ("corpus --texts two\nlines.csv --out c", "two lines.csv"),
         ("demo --model cut", "Cannot load the model"),
     ],
 )
@@ -209,4 +213,91 @@ def test_a_mistake_is_one_message(command, message, folder_of, tmp_path, monkeyp
     weights = shutil.copytree(folder_of("llama"), tmp_path / "cut") / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-99])
     with pytest.raises(SystemExit, match=message):
-        main(command.split())
+        main(command.split(" "))
+
+
+def test_the_type_that_was_used_is_recorded_and_a_rerun_must_keep_it(flags, folder_of, tmp_path):
+    scrub = ["layer-scrub", *flags, "--samples", "1", "--max-tokens", "2"]
+    default = str(pt.Scope.load(folder_of("llama")).dtype).removeprefix("torch.")
+    main(scrub)
+    assert json.loads((tmp_path / "out/config.json").read_text())["options"]["dtype"] == default
+    main([*scrub, "--dtype", default])
+    with pytest.raises(SystemExit, match=f"dtype is '{default}' there and 'float16' here"):
+        main([*scrub, "--dtype", "float16"])
+    scrub += ["--out", str(tmp_path / "coarse")]
+    main([*scrub, "--dtype", "float16"])
+    with pytest.raises(SystemExit, match=f"dtype is 'float16' there and '{default}' here"):
+        main(scrub)
+
+
+def test_a_run_folder_is_kept_from_other_weights_and_other_commands(flags, folder_of, tmp_path):
+    model = shutil.copytree(folder_of("llama"), tmp_path / "model")
+    flags = [*flags, "--model", str(model), "--samples", "1", "--max-tokens", "2"]
+    main(["layer-scrub", *flags])
+    before = (tmp_path / "out/results.csv").read_text()
+    shutil.copytree(folder_of("llama", seed=1), model, dirs_exist_ok=True)
+    with pytest.raises(SystemExit, match="cannot be used with"):
+        main(["layer-scrub", *flags])
+    with pytest.raises(SystemExit, match="another command"):
+        main(["temporal", *flags])
+    assert (tmp_path / "out/results.csv").read_text() == before
+
+
+def test_a_key_given_in_place_of_its_variable_is_never_written(flags, tmp_path):
+    with pytest.raises(SystemExit, match="not the key"):
+        main(["outline", *flags, "--key-variable", "sk-made-up"])
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.fixture
+def base_model(folder_of, tmp_path):
+    folder = shutil.copytree(folder_of("llama"), tmp_path / "base")
+    (folder / "chat_template.jinja").unlink()
+    return str(folder)
+
+
+def test_a_base_model_writes_and_reads_a_corpus_with_no_flag(base_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("texts.csv").write_text('prompt,text\nThe sea,"It rises.\n\nIt falls."\n')
+    main(["corpus", "--model", base_model, "--texts", "texts.csv", "--out", "read"])
+    assert "".join(next(pt.Corpus("read").documents()).pieces).endswith("The sea\n\nIt rises.\n\nIt falls.")
+    for folder, flag in [("written", []), ("told", ["--no-chat"])]:
+        main(["corpus", "--model", base_model, "--documents", "2", "--document-tokens", "4", "--out", folder, *flag])
+    assert list(pt.Corpus("written").documents()) == list(pt.Corpus("told").documents())
+
+
+NEW_EXPERIMENT = '''
+from dataclasses import dataclass
+
+import pandas as pd
+
+from parascope_tl.commands import Experiment, Results
+from parascope_tl.viz.report import Report
+
+
+@dataclass(frozen=True, kw_only=True)
+class Depth(Experiment):
+    """Count the layers."""
+
+    notes: str
+
+    name = "depth"
+
+    def run(self):
+        scope = self.load_scope(self.model)
+        table = pd.DataFrame({"layers": [scope.n_layers]})
+        return Results(Report("Depth"), table, table, scope)
+'''
+
+
+def test_one_new_file_is_an_experiment_with_a_guarded_run_folder(flags, llama, tmp_path, monkeypatch, capsys):
+    (tmp_path / "depth.py").write_text(NEW_EXPERIMENT)
+    monkeypatch.setattr(commands, "__path__", [*commands.__path__, str(tmp_path)])
+    main(["--help"])
+    assert "depth               Count the layers." in capsys.readouterr().out
+    (notes := tmp_path / "notes.txt").write_text("one")
+    main(["depth", *flags, "--notes", str(notes)])
+    assert list(pd.read_csv(tmp_path / "out/results.csv").layers) == [llama.n_layers]
+    notes.write_text("two")
+    with pytest.raises(SystemExit, match=r"notes\.txt has changed"):
+        main(["depth", *flags, "--notes", str(notes)])
