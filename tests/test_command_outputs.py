@@ -122,6 +122,32 @@ def test_a_table_is_replaced_only_while_it_is_as_we_wrote_it(files):
     assert Path("made.jsonl").read_text() == edited
 
 
+def test_decodings_with_no_receipt_are_ours_until_a_column_is_added(files):
+    row = {"method": "m", "document": 0, "paragraph": 0, "tokens": 1, "cut": False, "sample": 0}
+    row |= {"reference": "a", "candidate": "b", "encoder": "e", "cosine": 7}
+    score = ["score", "scored.jsonl", "--embedder", "embedder", "--out", "old.jsonl"]
+    Path("old.jsonl").write_text(json.dumps(row | {"my label": "good"}))
+    with pytest.raises(SystemExit, match="would be lost"):
+        main(score)
+    Path("old.jsonl").write_text(json.dumps(row))
+    main(score)
+    assert json.loads(Path("old.jsonl").read_text())["cosine"] <= 1
+
+
+def test_two_corpora_decoded_into_one_folder_keep_their_own_decodings(files, asker):
+    """They have the same model, prompts and settings, but one was written under an edit."""
+    prompts, sizes = [f"{n} tide" for n in range(12)], {"max_tokens": 6, "test": 0.3, "validation": 0.2}
+    plain = pt.write_corpus(asker, prompts, "plain", **sizes)
+    with asker.hooks(pt.Add("blocks.0.hook_resid_post", at=-1, value=30 * asker.token_embeddings[9].detach())):
+        steered = pt.write_corpus(asker, prompts, "steered", **sizes)
+    assert [document.text for document in plain.documents()] != [document.text for document in steered.documents()]
+    flags = "--probe trained/probe.safetensors --context-probe trained/context-probe.safetensors"
+    flags += " --autoencoder trained/autoencoder --test-documents 2 --max-tokens 3 --cheats 1"
+    for corpus, out in [("plain", "both/a"), ("steered", "both/b"), ("steered", "alone/b")]:
+        main(["decode", corpus, *flags.split(), "--out", f"{out}.jsonl"])
+    assert Path("alone/b.jsonl").read_text() == Path("both/b.jsonl").read_text() != Path("both/a.jsonl").read_text()
+
+
 def test_a_cache_that_leads_into_a_model_is_refused(files, no_loading):
     Path(".cache").symlink_to("model")
     with pytest.raises(SystemExit, match="model's folder"):

@@ -1,5 +1,6 @@
 """What commands write: the check of their output paths, and an experiment's run folder."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -9,7 +10,7 @@ from typing import Any, Literal
 import pandas as pd
 
 from ..errors import ParascopeError
-from ..files.atomic import check_table, write_bytes, write_json_lines, write_text
+from ..files.atomic import Records, check_table, save_table, write_bytes, write_json_lines, write_text
 from ..files.formats import Format
 from ..files.hashing import digest, file_hash
 from ..files.outputs import Layout, check_file, check_folder, output_folder, require_same_settings
@@ -21,6 +22,8 @@ from ..viz.report import Report
 FORMAT = Format("run", 2)
 REPORT_FILES = ("results.csv", "report.html", "*.png")
 LAYOUT = Layout(FORMAT, "config.json", (*REPORT_FILES, "samples.jsonl"), work=("*",))
+_DECODED_COLUMNS = ("method", "document", "paragraph", "tokens", "cut", "sample", "reference", "candidate", "encoder")
+_SCORE_PREFIXES = ("cosine", "specific", "chance", "bleurt", "judge_")
 
 Outputs = dict[Path, Layout | Format | Literal["table", "folder"]]
 """What each path becomes: a folder of a layout, a file of a format, a JSON Lines table or a folder of outputs."""
@@ -34,9 +37,25 @@ def check_outputs(outputs: Outputs, inputs: Sequence[Path]) -> None:
         elif kind != "table":
             check_folder(path, kind if isinstance(kind, Layout) else None, inputs)
         elif path.suffix.lower() == ".jsonl":
-            check_table(path, inputs)
+            check_table(path, inputs, _columns_if_decodings(path))
         else:
             raise ParascopeError(f"The output is JSON Lines, so name a file that ends in .jsonl, not {path}.")
+
+
+def save_rows(path: Path, rows: Records) -> None:
+    """Write the JSON Lines file that --out names."""
+    save_table(path, rows, columns=_columns_if_decodings(path))
+
+
+def _columns_if_decodings(path: Path) -> Sequence[str]:
+    """Release 0.3 kept no receipts, so its decodings are known by their columns. With one more they are the user's."""
+    try:
+        with path.open("rb") as file:
+            columns = tuple(map(str, json.loads(file.readline(2**24))))
+    except (OSError, ValueError, TypeError, RecursionError):
+        return ()
+    is_ours = tuple(name for name in columns if not name.startswith(_SCORE_PREFIXES)) == _DECODED_COLUMNS
+    return columns if is_ours else ()
 
 
 def records(table: pd.DataFrame) -> list[dict[str, Any]]:

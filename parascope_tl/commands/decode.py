@@ -80,9 +80,8 @@ class Decode(DecodeSettings, Loading, Seeded, FromCorpus):
     def run(self) -> None:
         from ..data.corpus import Corpus
         from ..decoders.oracle import OracleParaScope
-        from ..files.atomic import save_table
         from ..probes.probe import Probe
-        from ._output import records
+        from ._output import records, save_rows
 
         self.check_decode_settings()
         corpus, probes = Corpus(self.corpus), (Probe.load(self.probe), Probe.load(self.context_probe))
@@ -91,5 +90,5 @@ class Decode(DecodeSettings, Loading, Seeded, FromCorpus):
         oracle = OracleParaScope.load(scope, self.oracle) if self.oracle else None
         stages = Stages(corpus, autoencoder, probes, oracle)
         decoded = self.decode_held_out(scope, stages, self.seed, cache_beside(self.out))
-        save_table(self.out, records(decoded.assign(encoder=autoencoder.encoder.name)))
+        save_rows(self.out, records(decoded.assign(encoder=autoencoder.encoder.name)))
         print(f"Decodings: {self.out}")

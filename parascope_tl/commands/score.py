@@ -59,10 +59,9 @@ class Score(ScoreSettings):
     def run(self) -> None:
         import pandas as pd
 
-        from ..files.atomic import save_table
         from ..scoring.cosine import require_independent
         from ..scoring.table import score_table
-        from ._output import records
+        from ._output import records, save_rows
         from ._results import PLACE, read_candidates
 
         rows = read_candidates(self.table)
@@ -73,7 +72,7 @@ class Score(ScoreSettings):
             require_independent(self.embedder, str(encoder))
         scores = score_table(table, *self.load_scorers(cache_beside(self.out)), specificity)
         # The rows as they were read: a DataFrame would turn whole numbers with gaps into floats.
-        save_table(self.out, (row | added for row, added in zip(rows, records(scores), strict=True)))
+        save_rows(self.out, (row | added for row, added in zip(rows, records(scores), strict=True)))
         print(_summary(scores.join(table.filter(["method", "document"]))).to_string(index=False))
 
 
