@@ -19,31 +19,40 @@ from parascope_tl.data.prompts import stream_passages
 from parascope_tl.defaults import SMALL_MODEL
 from parascope_tl.scoring.judge import Judge, score_shares
 from parascope_tl.scoring.rubrics import PARAGRAPH_RUBRIC
+from parascope_tl.text.sampling import Generation
 
 VERDICT = {dimension.name: 1 for dimension in PARAGRAPH_RUBRIC}
+
+
+def completion(content, finish="stop", **more):
+    return 200, {"choices": [{"message": {"content": content, **more}, "finish_reason": finish}]}
+
+
+def refusal(status, message, **more):
+    return status, {"error": {"message": message, **more}}
 
 
 class Scripted(BaseHTTPRequestHandler):
     def do_POST(self):
         server = self.server
-        prompt = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][0]["content"]
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        prompt = request["messages"][0]["content"]
         server.seen.append((prompt, self.headers["Authorization"]))
         server.active.append(prompt)
         server.peak = max(server.peak, len(server.active))
-        time.sleep(1 if "slow" in prompt else 0.02)
+        time.sleep(2 if "slow" in prompt else 0.02)
         server.active.remove(prompt)
-        limited = "limited" in prompt and sum(own == prompt for own, _ in server.seen) == 1
-        status = 429 if limited else 500 if "broken!" in prompt else 401 if "locked" in prompt else 200
-        body = (
-            "<html>"
-            if "garbled" in prompt
-            else json.dumps({"choices": [{"message": {"content": server.reply(prompt)}}]})
-        )
+        status, body = server.respond(prompt, request) if server.respond else self.by_prompt(prompt)
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Retry-After-Ms", "1")
         self.end_headers()
-        self.wfile.write(body.encode())
+        self.wfile.write(b"<html>" if "garbled" in prompt else json.dumps(body).encode())
+
+    def by_prompt(self, prompt):
+        limited = "limited" in prompt and sum(seen == prompt for seen, _ in self.server.seen) == 1
+        status = 429 if limited else 500 if "broken!" in prompt else 401 if "locked" in prompt else 200
+        return status, completion(self.server.reply(prompt))[1]
 
     def log_message(self, *args):
         pass
@@ -53,6 +62,7 @@ class Scripted(BaseHTTPRequestHandler):
 def server():
     server = ThreadingHTTPServer(("127.0.0.1", 0), Scripted)
     server.seen, server.active, server.peak, server.reply = [], [], 0, str.upper
+    server.respond = None
     server.url = f"http://127.0.0.1:{server.server_port}/v1"
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     yield server
@@ -84,7 +94,7 @@ def test_no_key_is_sent_unless_it_is_named(server, monkeypatch):
 
 
 def test_faults_are_retried_then_counted_and_never_cached(server, tmp_path):
-    chat = ServerChat(server.url, "m", retries=1, timeout=0.4, cache=tmp_path)
+    chat = ServerChat(server.url, "m", retries=1, timeout=1, cache=tmp_path)
     assert chat.ask(["limited", "broken!", "garbled", "slow"], str) == ["LIMITED", None, None, None]
     assert len(list(tmp_path.rglob("*.json"))) == 1
     with pytest.raises(pt.ParascopeError, match=r"401.*key"):
@@ -106,7 +116,7 @@ def test_only_a_whole_verdict_on_its_scales_is_a_score(reply, expected):
 
 
 def test_the_scales_are_the_papers():
-    ranges = [(min(own.scale), max(own.scale)) for own in PARAGRAPH_RUBRIC]
+    ranges = [(min(dimension.scale), max(dimension.scale)) for dimension in PARAGRAPH_RUBRIC]
     assert ranges == [(0, 3), (0, 3), (0, 2), (-1, 4), (-1, 4), (-1, 3), (-1, 2), (0, 1), (0, 1)]
 
 
@@ -150,6 +160,101 @@ def test_judged_rows_reach_the_report(server, embedder, tmp_path):
     main(["report", str(tmp_path / "scored.jsonl"), "--out", str(tmp_path)])
     assert "no usable reply for 2 of 4" in (tmp_path / "report.html").read_text()
     assert (tmp_path / "rubric.png").exists()
+
+
+PROMPTS = [f"p{number}" for number in range(40)]
+
+
+def test_a_server_that_refuses_max_tokens_and_temperature_is_asked_without(server):
+    def respond(prompt, request):
+        if "max_tokens" in request:
+            advice = "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead."
+            return refusal(400, advice, param="max_tokens", code="unsupported_parameter")
+        if "temperature" in request:
+            return refusal(400, "Unsupported value: 'temperature'.", param="temperature", code="unsupported_value")
+        if request["max_completion_tokens"] < 1000:
+            return refusal(400, "Could not finish because max_tokens or model output limit was reached.")
+        return completion(prompt.upper())
+
+    server.respond = respond
+    assert ServerChat(server.url, "m", concurrency=1).ask(PROMPTS[:10], str) == [p.upper() for p in PROMPTS[:10]]
+    assert len(server.seen) == 10 + 3
+
+
+@pytest.mark.parametrize("status", [400, 401, 500])
+def test_a_run_whose_first_requests_fail_stops_with_the_message_and_without_the_key(
+    server, monkeypatch, caplog, status
+):
+    monkeypatch.setenv("JUDGE_KEY", "sk-0123456789")
+    server.respond = lambda *_: refusal(status, "No such\nregion for sk-0123456789 (sk-01***6789)\x1b[2J")
+    with pytest.raises(pt.ParascopeError, match="No such region") as error:
+        ServerChat(server.url, "m", key_variable="JUDGE_KEY", retries=0).ask(PROMPTS, str)
+    assert len(server.seen) <= 8
+    assert not any(part in str(error.value) + caplog.text for part in ("sk-0", "6789", "\x1b"))
+
+
+THINKING = {
+    "apart": (completion(None, "length", reasoning_content="Draft"), completion("Final", reasoning_content="Draft")),
+    "hidden": (completion("", "length"), completion("Final")),
+    "inline": (completion("<think>Draft", "length"), completion("<think>Draft</think>\n\nFinal")),
+    "started by the template": (completion("Draft", "length"), completion("Draft</think>Final")),
+}
+
+
+@pytest.mark.parametrize("style", THINKING)
+def test_a_thinking_models_final_answer_is_taken_within_a_limit(server, style):
+    server.respond = lambda prompt, request: THINKING[style][request["max_tokens"] > 2000]
+    assert ServerChat(server.url, "m").ask(PROMPTS[:12], str) == ["Final"] * 12
+    with pytest.raises(pt.ParascopeError, match="still thinking.*--thinking-tokens"):
+        ServerChat(server.url, "m", thinking_tokens=100).ask(PROMPTS, str)
+
+
+def test_a_model_that_does_not_think_is_still_cut_at_the_limit(server):
+    server.respond = lambda _, request: completion("A", "length") if request["max_tokens"] == 1 else completion("A B")
+    assert ServerChat(server.url, "m", concurrency=1).ask(PROMPTS[:5], str, max_tokens=1) == ["A"] * 5
+    assert len(server.seen) == 5 + 1
+
+
+@pytest.mark.parametrize(
+    ("template_end", "reasoning", "ending"),
+    [
+        ("", "<think>Draft", "</think>Final"),
+        ("<think>\n", "Draft", "</think>\nFinal"),
+        ("", "<|channel|>analysis<|message|>Draft", "<|end|><|start|>assistant<|channel|>final<|message|>Final"),
+    ],
+)
+def test_a_local_models_reasoning_is_not_its_answer(llama, monkeypatch, caplog, template_end, reasoning, ending):
+    def generate(prompts, max_tokens, **settings):
+        return [Generation([], reasoning + ending, "eos") if max_tokens > 20 else Generation([], reasoning, "length")]
+
+    monkeypatch.setattr(llama, "generate", generate)
+    monkeypatch.setattr(llama.tokenizer, "chat_template", llama.tokenizer.chat_template + f"{{{{ {template_end!r} }}}}")
+    assert LocalChat(llama).ask(["p"], str, max_tokens=4) == ["Final"]
+    assert LocalChat(llama, thinking_tokens=2).ask(["p"], str, max_tokens=4) == [None]
+    assert "--thinking-tokens" in caplog.text
+
+
+def test_a_flagged_input_fails_its_row_alone_also_when_resumed(server, tmp_path):
+    flagged = refusal(403, "Refused", code=403, metadata={"reasons": ["violence"], "flagged_input": "p1"})
+    server.respond = lambda prompt, _: flagged if prompt == "p1" else completion(prompt)
+    for _ in range(2):
+        assert ServerChat(server.url, "m", cache=tmp_path).ask(PROMPTS[:3], str) == ["p0", None, "p2"]
+
+
+@pytest.mark.parametrize(
+    "spent",
+    [
+        refusal(402, "Nothing left", code=402),
+        refusal(200, "Nothing left", code=402),
+        refusal(429, "Nothing left", type="insufficient_quota", code="insufficient_quota"),
+    ],
+)
+def test_spent_credit_stops_the_run_at_once_and_keeps_the_replies(server, tmp_path, spent):
+    server.respond = lambda prompt, _: completion(prompt) if prompt in PROMPTS[:10] else spent
+    with pytest.raises(pt.ParascopeError, match="Nothing left. Add credit"):
+        ServerChat(server.url, "m", concurrency=1, cache=tmp_path).ask(PROMPTS, str)
+    assert len(server.seen) == len(set(server.seen)) < len(PROMPTS)
+    assert len(list(tmp_path.rglob("*.json"))) == 10
 
 
 def test_a_real_server_answers_as_the_local_model_does(smol):

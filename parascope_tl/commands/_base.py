@@ -170,6 +170,8 @@ class Chatting(Loading):
     """The name of the environment variable that holds the server's key."""
     concurrency: int = 8
     """The most requests to the server at one time."""
+    thinking_tokens: int = defaults.THINKING_TOKENS
+    """How many further tokens a chat model gets if it thinks before it answers."""
 
     def check(self) -> None:
         from ..data.chat import require_safe_server
@@ -182,8 +184,15 @@ class Chatting(Loading):
         from ..data.chat import LocalChat, ServerChat
 
         if self.server is None:
-            return LocalChat(self.load_scope(model), cache)
-        return ServerChat(self.server, model, key_variable=self.key_variable, concurrency=self.concurrency, cache=cache)
+            return LocalChat(self.load_scope(model), cache, thinking_tokens=self.thinking_tokens)
+        return ServerChat(
+            self.server,
+            model,
+            key_variable=self.key_variable,
+            concurrency=self.concurrency,
+            cache=cache,
+            thinking_tokens=self.thinking_tokens,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
