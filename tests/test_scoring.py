@@ -8,6 +8,8 @@ import scipy.stats
 import sentencepiece
 import tiny
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.torch import save_file
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import StaticEmbedding
@@ -16,6 +18,7 @@ from transformers import RemBertConfig, RemBertForSequenceClassification
 import parascope_tl as pt
 from parascope_tl.analysis.results import paired_differences
 from parascope_tl.scoring.bleurt import Bleurt
+from parascope_tl.scoring.cosine import Embeddings
 from parascope_tl.scoring.planning import cosine_and_specificity, lookahead
 from parascope_tl.scoring.statistics import mean_interval
 
@@ -39,11 +42,15 @@ def test_the_interval_agrees_with_scipy_and_widens_for_groups():
 
 
 class Lookup:
-    """An embedder whose cosines are given."""
+    """An embedder whose vectors are given."""
 
-    def cosine(self, references, candidates):
-        near = {("one", "g1"): 0.5, ("two", "g1"): 0.4, ("short", "g1"): 0.9, ("two", "g2"): 0.1, ("one", "g2"): 0.0}
-        return pd.DataFrame({"cosine": [near.get(pair, 0.3) for pair in zip(references, candidates, strict=True)]})
+    def __init__(self, vectors):
+        self.vectors = vectors
+
+    def embed(self, texts):
+        return Embeddings(
+            torch.stack([self.vectors[text] for text in texts]), torch.zeros(len(texts), dtype=torch.bool)
+        )
 
 
 def test_specificity_compares_with_the_later_long_paragraphs_of_the_same_document():
@@ -56,9 +63,34 @@ def test_specificity_compares_with_the_later_long_paragraphs_of_the_same_documen
             "candidate": ["g1", "g2", "g3", "g4", "g5"],
         }
     )
-    scores = cosine_and_specificity(table, Lookup())
+    vectors = dict(zip(table.reference, torch.eye(5), strict=True))
+    guesses = torch.tensor([[0.5, 0.4, 0.9, 0.3, 0.3], [0.0, 0.1, 0.3, 0.3, 0.3], *[[0.3] * 5] * 3])
+    scores = cosine_and_specificity(table, Lookup(vectors | dict(zip(table.candidate, guesses, strict=True))))
     np.testing.assert_array_equal(scores.specific, [1, 0, 0, np.nan, np.nan])
     np.testing.assert_array_equal(scores.chance, [1 / 3, 1 / 2, 1 / 2, np.nan, np.nan])
+
+
+@given(st.lists(st.tuples(*[st.integers(0, top) for top in (1, 3, 1, 5)]), min_size=1, max_size=12))
+def test_specificity_equals_its_definition(paragraphs):
+    vectors = dict(enumerate(torch.randn(6, 4, generator=torch.Generator().manual_seed(0))))
+    table = pd.DataFrame(paragraphs, columns=["document", "reference", "tokens", "candidate"])
+    table["paragraph"] = table.groupby("document").cumcount()
+    scores = cosine_and_specificity(table, Lookup(vectors), min_tokens=1)
+    for row, found in zip(table.itertuples(), scores.itertuples(), strict=True):
+        later = table[(table.document == row.document) & (table.paragraph > row.paragraph) & (table.tokens == 1)]
+        rivals = [vectors[row.candidate] @ vectors[text] for text in set(later.reference) - {row.reference}]
+        cosine = float(vectors[row.candidate] @ vectors[row.reference])
+        expected = (cosine > max(rivals).item(), 1 / (len(rivals) + 1)) if rivals else (np.nan, np.nan)
+        np.testing.assert_allclose((found.cosine, found.specific, found.chance), (cosine, *expected), atol=1e-5)
+
+
+def test_specificity_holds_a_vector_for_each_text_and_not_for_each_pair(embedder, monkeypatch):
+    sizes, embed = [], embedder.embed
+    monkeypatch.setattr(embedder, "embed", lambda texts: sizes.append(len(texts)) or embed(texts))
+    texts = [f"{n}" for n in range(100)]
+    table = pd.DataFrame({"document": 0, "paragraph": range(100), "tokens": 30, "reference": texts, "candidate": "a"})
+    assert cosine_and_specificity(table, embedder).chance[0] == 1 / 100
+    assert sizes == [101]
 
 
 def test_lookahead_reads_the_cheat_curve():

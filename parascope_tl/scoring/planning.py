@@ -2,17 +2,23 @@
 
 from collections.abc import Mapping
 
+import einops
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
+from torch import Tensor
 
 from ..errors import ParascopeError
 from .cosine import Embedder
 
 MIN_TOKENS = 20
 
+_ROWS_AT_ONCE = 1024
+_TIE = 1e-9
+
 
 def cosine_and_specificity(table: pd.DataFrame, embedder: Embedder, min_tokens: int = MIN_TOKENS) -> pd.DataFrame:
-    """`cosine`, and `specific`: 1 if the candidate is nearer its own paragraph than every later one of its document.
+    """`cosine`, and `specific`: 1 if the candidate is nearer its true paragraph than every later one of its document.
 
     `chance` is what a random pick would get. Later paragraphs count if they have `min_tokens` and differ from
     the true one; a row with none has no specificity.
@@ -20,18 +26,34 @@ def cosine_and_specificity(table: pd.DataFrame, embedder: Embedder, min_tokens: 
     if "model" in table:  # each model numbers its own documents
         table = table.assign(document=table.groupby(["model", "document"], dropna=False).ngroup())
     require_one_truth(table)
-    rows = table[["document", "paragraph", "reference", "candidate"]].reset_index(drop=True)
-    truths = table[table.tokens >= min_tokens].drop_duplicates(["document", "paragraph"])
-    rivals = rows.reset_index(names="row").merge(
-        truths[["document", "paragraph", "reference"]], on="document", suffixes=("", "_rival")
+    texts, unique = pd.factorize(pd.concat([table.reference, table.candidate]))
+    embedded = embedder.embed(list(unique))
+    references, candidates = np.split(texts, 2)
+    rows = table[["document", "paragraph", "tokens"]].assign(reference=references, candidate=candidates)
+    rows = rows.reset_index(drop=True)
+    parts = []
+    for _, document in rows.groupby("document", dropna=False):
+        rivals = document[document.tokens >= min_tokens].groupby("reference").paragraph.max()
+        for start in range(0, len(document), _ROWS_AT_ONCE):
+            parts.append(_against_rivals(document.iloc[start : start + _ROWS_AT_ONCE], rivals, embedded.vectors))
+    scores = pd.concat(parts).sort_index()
+    scores.insert(1, "truncated", (embedded.truncated[references] | embedded.truncated[candidates]).numpy())
+    return scores
+
+
+def _against_rivals(rows: pd.DataFrame, rivals: pd.Series, vectors: Float[Tensor, "text width"]) -> pd.DataFrame:
+    """`rivals` gives the last paragraph at which each long text of the rows' document stands."""
+    guesses, truths, others = (
+        vectors[list(texts)].double() for texts in (rows.candidate, rows.reference, rivals.index)
     )
-    rivals = rivals[(rivals.paragraph_rival > rivals.paragraph) & (rivals.reference_rival != rivals.reference)]
-    rivals = rivals.drop_duplicates(["row", "reference_rival"])
-    # One call, so that each text is embedded once.
-    scores = embedder.cosine([*rows.reference, *rivals.reference_rival], [*rows.candidate, *rivals.candidate])
-    own, others = scores[: len(rows)], scores.cosine[len(rows) :].groupby(rivals.row.to_numpy())
-    nearest = others.max()
-    return own.assign(specific=(own.cosine[nearest.index] > nearest).astype(float), chance=1 / (others.size() + 1))
+    cosine = einops.einsum(guesses, truths, "row width, row width -> row").numpy()
+    to_rivals = einops.einsum(guesses, others, "row width, rival width -> row rival").numpy()
+    counts = np.less.outer(rows.paragraph.to_numpy(), rivals.to_numpy())
+    counts &= np.not_equal.outer(rows.reference.to_numpy(), rivals.index.to_numpy())
+    nearest = to_rivals.max(axis=1, where=counts, initial=-np.inf)
+    scores = pd.DataFrame({"specific": cosine > nearest + _TIE, "chance": 1 / (counts.sum(axis=1) + 1)}, rows.index)
+    scores = scores.astype(float)[counts.any(axis=1)]
+    return pd.DataFrame({"cosine": cosine}, rows.index).join(scores)
 
 
 def require_one_truth(table: pd.DataFrame) -> None:
