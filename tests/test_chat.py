@@ -205,7 +205,7 @@ THINKING = {
 def test_a_thinking_models_final_answer_is_taken_within_a_limit(server, style):
     server.respond = lambda prompt, request: THINKING[style][request["max_tokens"] > 2000]
     assert ServerChat(server.url, "m").ask(PROMPTS[:12], str) == ["Final"] * 12
-    with pytest.raises(pt.ParascopeError, match="still thinking.*--thinking-tokens"):
+    with pytest.raises(pt.ParascopeError, match=r"still thinking.*--thinking-tokens"):
         ServerChat(server.url, "m", thinking_tokens=100).ask(PROMPTS, str)
 
 
@@ -251,7 +251,7 @@ def test_a_flagged_input_fails_its_row_alone_also_when_resumed(server, tmp_path)
 )
 def test_spent_credit_stops_the_run_at_once_and_keeps_the_replies(server, tmp_path, spent):
     server.respond = lambda prompt, _: completion(prompt) if prompt in PROMPTS[:10] else spent
-    with pytest.raises(pt.ParascopeError, match="Nothing left. Add credit"):
+    with pytest.raises(pt.ParascopeError, match=r"Nothing left\. Add credit"):
         ServerChat(server.url, "m", concurrency=1, cache=tmp_path).ask(PROMPTS, str)
     assert len(server.seen) == len(set(server.seen)) < len(PROMPTS)
     assert len(list(tmp_path.rglob("*.json"))) == 10

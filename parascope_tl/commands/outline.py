@@ -40,7 +40,7 @@ class Outline(FromTrained, Chatting):
     """The longest outline, in tokens."""
 
     name = "outline"
-    may_change = ("judge", "judged_documents", "server", "key_variable", "concurrency", "device")
+    may_change = ("judge", "judged_documents", "server", "key_variable", "concurrency", "thinking_tokens", "device")
     quick_defaults: ClassVar = {
         "model": defaults.SMALL_MODEL,
         "outliner": defaults.SMALL_MODEL,

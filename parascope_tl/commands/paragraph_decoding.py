@@ -25,7 +25,16 @@ class ParagraphDecoding(Experiment, TrainSettings, DecodeSettings, ScoreSettings
     """Train Oracle ParaScope, and add it to the table."""
 
     name = "paragraph-decoding"
-    may_change = ("bleurt", "bleurt_model", "judge", "server", "key_variable", "concurrency", "device")
+    may_change = (
+        "bleurt",
+        "bleurt_model",
+        "judge",
+        "server",
+        "key_variable",
+        "concurrency",
+        "thinking_tokens",
+        "device",
+    )
     may_change += ("oracle", "oracle_depths", "oracle_tokens", "oracle_epochs", "oracle_paragraphs")  # type: ignore[assignment]
     quick_defaults: ClassVar = {
         "model": defaults.SMALL_MODEL,
