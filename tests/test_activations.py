@@ -1,12 +1,17 @@
 import json
+import sys
 from dataclasses import replace
+from itertools import count
 
+import numpy as np
 import pytest
 import tiny
 import torch
+from reference import assert_close
 from safetensors.torch import save_file
 
 import parascope_tl as pt
+from parascope_tl.data.recapture import with_sites
 
 
 @pytest.fixture(scope="module")
@@ -97,3 +102,53 @@ def test_processed_weights_are_refused(load, family, model_class, folder_of):
         scope.model.enable_compatibility_mode(disable_warnings=True)
     with pytest.raises(pt.ParascopeError, match=r"\(unprocessed.*\(processed"):
         pt.Continuation(scope).decode(acts)
+
+
+def test_arithmetic_is_that_of_the_tensors_and_keeps_the_rows(llama, acts):
+    values, mean = acts.values, acts.mean()
+    assert_close(mean.values, values.mean(0, keepdim=True))
+    assert_close((acts[2:] - acts[:2]).values, values[2:] - values[:2])
+    steered = np.float32(2) * -mean / 4 + acts[acts.sites[::-1]]
+    assert_close(steered[acts.sites].values, values - values.mean(0) / 2)
+    assert steered.paragraphs == acts.paragraphs
+    assert len(pt.Continuation(llama).decode(mean, max_tokens=1)) == 1
+    for misfit in (acts[:2], acts[acts.sites[:1]]):
+        with pytest.raises(pt.ParascopeError, match="do not fit"):
+            acts - misfit
+
+
+def test_tensors_of_ones_own_decode_as_captured_ones_do(llama, acts):
+    decode = pt.Continuation(llama).decode
+    made = pt.Activations.from_tensors(llama, {site: acts[site][:, 0] for site in acts.sites})
+    assert decode(made, max_tokens=4) == decode(acts, max_tokens=4)
+    heads = "blocks.0.attn.hook_z"
+    for given, shape in [((4, 8), (1, 1, 4, 8)), ((3, 4, 8), (3, 1, 4, 8)), ((3, 2, 4, 8), (3, 2, 4, 8))]:
+        assert pt.Activations.from_tensors(llama, {heads: torch.ones(given)})[heads].shape == shape
+    with pytest.raises(pt.ParascopeError, match=r"shape \(4, 8\), and this tensor \(32,\)"):
+        pt.Activations.from_tensors(llama, {heads: torch.ones(32)})
+
+
+def test_the_display_gives_shapes_and_sites(llama):
+    acts = llama.capture([[5], [6]], ["blocks.0.attn.hook_z", "hook_mlp_out"], at=0)
+    acts = replace(acts, model=replace(acts.model, name="<i>"))
+    assert "(2, 1, 4, 8) float32 at blocks.0.attn.hook_z; (2, 1, 32) float32 at blocks.0.hook_mlp_out" in repr(acts)
+    assert all(part in acts._repr_html_() for part in ["(2, 1, 4, 8)", "&lt;i&gt;", *acts.sites])
+
+
+def test_joining_does_work_in_proportion_to_the_parts(acts):
+    def lines_run(parts):
+        events = count()
+        sys.settrace(trace := lambda *_: (next(events), trace)[1])
+        try:
+            pt.Activations.concatenate([replace(acts, documents={})] * parts)
+        finally:
+            sys.settrace(None)
+        return next(events)
+
+    assert lines_run(400) < 2.2 * lines_run(200)
+
+
+def test_missing_sites_are_not_captured_without_the_edits_of_the_others(llama):
+    document, steer = llama.read("A", "One.\n\nTwo."), pt.Add("blocks.0.hook_resid_post", None, torch.ones(32))
+    with pytest.raises(pt.ParascopeError, match="not provably those"):
+        with_sites(llama, llama.capture(document, "blocks.1.hook_mlp_out", hooks=[steer]), llama.sites())
