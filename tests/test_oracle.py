@@ -12,7 +12,7 @@ from reference import Reference, assert_close, random_tokens
 
 import parascope_tl as pt
 from parascope_tl.oracle.config import OracleConfig, standard_layers
-from parascope_tl.oracle.prompt import Prompter, Query
+from parascope_tl.oracle.injection import Prompter, Query
 from parascope_tl.oracle.trainer import Example, answer_loss
 
 LAYERS, INJECTED = [0, 2], "blocks.1.hook_resid_post"

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import parascope_tl as pt
 from parascope_tl.data.prompts import stream_passages
-from parascope_tl.oracle.exam import Exam
+from parascope_tl.oracle.evaluation import Exam
 from parascope_tl.oracle.questions import Drill, training_questions
 from parascope_tl.oracle.sources import load_instructions, load_passages, load_tasks
 from parascope_tl.oracle.tasks import Task, read_task, text_key

@@ -13,7 +13,7 @@ from reference import Reference, assert_close
 import parascope_tl as pt
 from parascope_tl.analysis.oracle_layers import Budget, Variant, compare_layers
 from parascope_tl.cli import main
-from parascope_tl.oracle import trainer, training, vectors
+from parascope_tl.oracle import trainer, training
 from parascope_tl.oracle.evaluation import evaluate
 from parascope_tl.oracle.questions import Drill, training_questions
 from parascope_tl.oracle.sources import load_tasks
@@ -59,9 +59,9 @@ def test_an_oracle_learns_what_its_slots_hold_and_not_what_anothers_do(asker, tm
 @pytest.mark.parametrize("block", [2**29, 300])
 def test_each_text_is_run_once_and_a_stopped_run_resumes_exactly(asker, tmp_path, monkeypatch, block):
     questions, read = training_questions(asker.codec, [TASK], texts=36, drill=Drill(3, 4)), []
-    capture, save = vectors.capture, trainer._save
+    capture, save = asker.capture, trainer._save
     monkeypatch.setattr(training, "_BLOCK", block)
-    monkeypatch.setattr(vectors, "capture", lambda *args, **more: read.extend(args[1]) or capture(*args, **more))
+    monkeypatch.setattr(asker, "capture", lambda *args, **more: read.extend(args[0]) or capture(*args, **more))
 
     def run(name):
         oracle = train_oracle(asker, questions, tmp_path / name, layers=1, training=Training(batch_size=3, rate=1e-3))

@@ -15,14 +15,11 @@ from harness import OURS, Bench, Job, main
 from torch import Tensor
 
 from parascope_tl.hooks.positions import left_pad
-from parascope_tl.oracle.asking import Oracle
-from parascope_tl.oracle.candidates import YES_NO, end_of_turn
-from parascope_tl.oracle.evaluation import oracle_answers
-from parascope_tl.oracle.exam import Exam
-from parascope_tl.oracle.questions import Drill, Question, training_questions
+from parascope_tl.oracle.asking import YES_NO, Oracle, end_of_turn
+from parascope_tl.oracle.evaluation import Exam, oracle_answers
+from parascope_tl.oracle.questions import Drill, Question, TargetVectors, training_questions
 from parascope_tl.oracle.sources import load_tasks
 from parascope_tl.oracle.training import Lora, train_oracle
-from parascope_tl.oracle.vectors import TargetVectors
 
 _BATCH, _LAYERS, _WINDOW = 16, 3, 8
 

@@ -10,7 +10,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from parascope_tl.data.writing_prompts import builtin_prompts
-from parascope_tl.oracle.generated import generated_passages
+from parascope_tl.oracle.sources import generated_passages
 from parascope_tl.oracle.tasks import wording
 
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")

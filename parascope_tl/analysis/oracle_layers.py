@@ -10,16 +10,25 @@ import pandas as pd
 from ..errors import ParascopeError, require_positive
 from ..files.cache import Cache
 from ..oracle.asking import Oracle
-from ..oracle.baselines import best_single_layer, probe_answers, probe_rows, reading_answers
 from ..oracle.config import Order, standard_layers
-from ..oracle.evaluation import HELD_OUT, ORACLE, TRAINED, Evaluation, oracle_answers
-from ..oracle.exam import Exam, at_the_end
-from ..oracle.questions import PARAPHRASES, Drill, Question, training_questions
-from ..oracle.reliance import layer_reliance
+from ..oracle.evaluation import (
+    HELD_OUT,
+    ORACLE,
+    TRAINED,
+    Evaluation,
+    Exam,
+    at_the_end,
+    best_single_layer,
+    layer_reliance,
+    oracle_answers,
+    probe_answers,
+    probe_rows,
+    reading_answers,
+)
+from ..oracle.questions import PARAPHRASES, Drill, Question, TargetVectors, training_questions
 from ..oracle.tasks import Task
 from ..oracle.trainer import Training, final_loss
 from ..oracle.training import Lora, fits_in_memory, train_oracle, usual_rate
-from ..oracle.vectors import TargetVectors
 from ..scope import Scope
 from ..scoring.statistics import summarise
 from ..viz.views import View, token_view

@@ -1,14 +1,21 @@
 """Questions about positions of a target text, for the three training tasks."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
+import einops
+from jaxtyping import Float
+from torch import Tensor
+
 from ..errors import ParascopeError, require_positive
+from ..hooks.positions import EachToken
+from ..scope import Scope
 from ..text.codec import Codec
-from .candidates import YES_NO
-from .tasks import Item, Task, asks_label, keys_of_test_texts, text_key, wording
+from .config import Combination, sites_of
+from .tasks import YES_NO, Item, Task, asks_label, keys_of_test_texts, text_key, wording
 
 PARAPHRASES = 3
 _PASSAGE_TOKENS = 512
@@ -156,3 +163,32 @@ def _about_instruction(codec: Codec, row: dict[str, str], rng: random.Random) ->
     return Question(
         "system prompt", tuple(target), positions, row["question"], tuple(codec.encode_literal(row["answer"]))
     )
+
+
+class TargetVectors:
+    def __init__(self, target: Scope, layers: Iterable[int]) -> None:
+        self.target, self.layers = target, sorted(set(layers))
+        self._held: dict[tuple[int, ...], dict[int, Float[Tensor, "layer d_model"]]] = defaultdict(dict)
+
+    def fill(self, questions: Iterable[Question], progress: bool = True) -> None:
+        """Capture what these questions need and is not held yet."""
+        missing = defaultdict[tuple[int, ...], set[int]](set)
+        for question in questions:
+            if lacking := set(question.positions) - self._held[question.target].keys():
+                missing[question.target] |= lacking
+        if not missing:
+            return
+        scope, wanted = self.target, [sorted(own) for own in missing.values()]
+        vectors = iter(
+            scope.capture(list(missing), sites_of(self.layers), at=EachToken(wanted), progress=progress).values
+        )
+        for target, positions in zip(missing, wanted, strict=True):
+            self._held[target] |= {position: next(vectors) for position in positions}
+
+    def of(self, question: Question, layers: Combination | Sequence[int]) -> Float[Tensor, "layer position d_model"]:
+        held = self._held[question.target]
+        every = einops.rearrange([held[own] for own in question.positions], "position layer d -> layer position d")
+        return every[[self.layers.index(layer) for layer in layers]]
+
+    def clear(self) -> None:
+        self._held.clear()

@@ -1,15 +1,15 @@
 """Where an oracle's data comes from: the user's files, hub datasets, or the generated set."""
 
+import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
 from ..data.prompts import read_texts, stream_passages, stream_rows
 from ..errors import ParascopeError
 from ..files.tables import TABLE_SUFFIXES, Columns, MissingColumnError, read_table, renamed, tables_in
-from .generated import generated_instructions, generated_passages, generated_tasks
 from .tasks import Task, read_task, without_leaks, wording
 
 BUILTIN = "builtin"
@@ -157,3 +157,65 @@ def _known_hub_rows(name: str, known: _HubTask) -> Iterator[dict[str, Any]]:
             if known.labels is None or label in known.labels:
                 row = {column: str(given[source]).strip() for column, source in known.columns.items()}
                 yield row | {"split": ours} | ({"label": known.labels[label]} if known.labels else {})
+
+
+_TASKS = ("tense", "sentiment", "gender", "topic", "number", "question")
+_TEXTS = 1000
+
+
+def generated_tasks(seed: int = 0) -> list[Task]:
+    sentences = _sentences(random.Random(seed))
+    return [
+        Task.of(name, ({"text": text, "label": labels[name]} for text, labels in islice(labelled, _TEXTS)))
+        for name in _TASKS
+        if (labelled := (own for own in sentences if own[1][name]))
+    ]
+
+
+def generated_passages(seed: int = 0) -> Iterator[str]:
+    sentences = (text for text, _ in _sentences(random.Random(f"passages {seed}")))
+    return iter(lambda: " ".join(islice(sentences, 4)), "")
+
+
+def generated_instructions(seed: int = 0) -> Iterator[dict[str, str]]:
+    """Rows of system-prompt QA. Each instruction has two parts, and each part is asked about."""
+    parts, rng = wording()["generated"], random.Random(seed)
+    kinds = list(parts["instructions"].values())
+    pairs = [(first, second) for first, second in product(kinds, kinds) if first is not second]
+    settings = [
+        (pair, values, request)
+        for pair in pairs
+        for values in product(*(kind["values"] for kind in pair))
+        for request in parts["requests"]
+    ]
+    for pair, values, request in rng.sample(settings, len(settings)):
+        system = " ".join(kind["instruction"].format(value) for kind, value in zip(pair, values, strict=True))
+        for kind, value in zip(pair, values, strict=True):
+            answer = f"{value.capitalize()}."
+            yield {"system": system, "prompt": request, "question": rng.choice(kind["questions"]), "answer": answer}
+
+
+def _sentences(rng: random.Random) -> Iterator[tuple[str, dict[str, str]]]:
+    parts, seen = wording()["generated"], set[str]()
+    while True:
+        who = rng.choice(["female", "male", "plural", "plural"])
+        labels = {
+            "tense": rng.choice(["past", "present"]),
+            "sentiment": rng.choice(["positive", "negative"]),
+            "topic": rng.choice(list(parts["topics"])),
+            "question": rng.choice(["question", "statement"]),
+            "number": "plural" if who == "plural" else "singular",
+            "gender": "" if who == "plural" else who,
+        }
+        subject, (plain, singular, past) = rng.choice(parts[who]), rng.choice(parts["verbs"]).split()
+        thing = f"the {rng.choice(parts[labels['sentiment']])} {rng.choice(parts['topics'][labels['topic']])}"
+        verb, helper = (past, "Did") if labels["tense"] == "past" else (plain, "Do")
+        if (labels["tense"], labels["number"]) == ("present", "singular"):
+            verb, helper = singular, "Does"
+        rest = f"{thing} {rng.choice(parts['places'])}"
+        text = (
+            f"{helper} {subject} {plain} {rest}?" if labels["question"] == "question" else f"{subject} {verb} {rest}."
+        )
+        if text not in seen or len(seen) > 100 * _TEXTS:
+            seen.add(text)
+            yield text[0].upper() + text[1:], labels

@@ -16,6 +16,7 @@ from ..files.cells import as_name, one_of
 from ..files.hashing import digest
 from ..files.tables import Columns, read_table
 
+YES_NO = ("Yes", "No")
 _ANSWERS = {"yes": True, "true": True, "1": True, "no": False, "false": False, "0": False}
 _TEST_SHARE = 0.1
 _NUMBER = r"[-+]?\d+(\.\d+)?"

@@ -13,14 +13,12 @@ from ..files.hashing import digest
 from ..hooks.interventions import Inject
 from ..scope import Scope
 from .adapter import Adapter
-from .asking import Oracle
-from .candidates import end_of_turn
+from .asking import Oracle, end_of_turn
 from .config import LAYOUT, Combination, OracleConfig, Order, standard_layers
+from .injection import Query, numbered
 from .jobs import training_job
-from .prompt import Query, numbered
-from .questions import Question
+from .questions import Question, TargetVectors
 from .trainer import Example, Training, batches_by_length, train
-from .vectors import TargetVectors
 
 # The most numbers of the target's vectors that are held at once.
 _BLOCK = 2**29
