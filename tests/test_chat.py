@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 
 import parascope_tl as pt
 from parascope_tl.cli import main
@@ -232,6 +233,13 @@ def test_a_local_models_reasoning_is_not_its_answer(llama, monkeypatch, caplog, 
     assert LocalChat(llama).ask(["p"], str, max_tokens=4) == ["Final"]
     assert LocalChat(llama, thinking_tokens=2).ask(["p"], str, max_tokens=4) == [None]
     assert "--thinking-tokens" in caplog.text
+
+
+def test_a_local_models_cached_replies_are_not_used_under_an_edit(llama, tmp_path):
+    chat = LocalChat(llama, tmp_path)
+    plain = chat.ask(["p"], str, max_tokens=4)
+    with llama.hooks(pt.Add("blocks.1.hook_resid_post", at=-1, value=torch.arange(llama.model.cfg.d_model) * 100.0)):
+        assert chat.ask(["p"], str, max_tokens=4) == LocalChat(llama).ask(["p"], str, max_tokens=4) != plain
 
 
 def test_a_flagged_input_fails_its_row_alone_also_when_resumed(server, tmp_path):

@@ -16,6 +16,7 @@ from .. import processes
 from ..defaults import THINKING_TOKENS
 from ..errors import ParascopeError, require_positive
 from ..files.cache import Cache
+from ..files.hashing import known_digest
 from ..scope import Scope
 
 Parsed = TypeVar("Parsed")
@@ -71,9 +72,11 @@ class ChatModel(ABC):
             Each prompt's result. None marks a failure, which is not cached, so a later call tries again.
         """
         parsed: dict[str, Parsed | None] = dict.fromkeys(prompts)
-        if self._cache:
+        identity = self._identify() if self._cache else None
+        cache = None if identity is None else self._cache
+        if cache:
             for prompt in parsed:
-                reply = self._cache.get([self._identity, max_tokens, prompt])
+                reply = cache.get([identity, max_tokens, prompt])
                 parsed[prompt] = None if reply is None or (answer := final_answer(reply)) is None else parse(answer)
         processes.wait()  # so that all have looked in the cache before any adds to it
         waiting = [prompt for prompt, result in parsed.items() if result is None]
@@ -81,9 +84,13 @@ class ChatModel(ABC):
         replies = self._replies(waiting, max_tokens)
         for prompt, reply in tqdm(replies, total=len(waiting), desc="asking", unit="reply", delay=1, leave=False):
             parsed[prompt] = None if reply is None else parse(reply)
-            if self._cache and parsed[prompt] is not None:
-                self._cache.put([self._identity, max_tokens, prompt], reply)
+            if cache and parsed[prompt] is not None:
+                cache.put([identity, max_tokens, prompt], reply)
         return [parsed[prompt] for prompt in prompts]
+
+    def _identify(self) -> Any:
+        """None if the replies cannot be told from those of another model, and so are not cached."""
+        return self._identity
 
     @abstractmethod
     def _replies(self, prompts: Sequence[str], max_tokens: int) -> Replies:
@@ -103,8 +110,11 @@ class LocalChat(ChatModel):
         self, scope: Scope, cache: str | Path | None = None, *, thinking_tokens: int = THINKING_TOKENS
     ) -> None:
         require_positive(thinking_tokens=thinking_tokens)
-        super().__init__([scope.identity.fingerprint, scope.tokenizer.chat_template], cache)
+        super().__init__([], cache)
         self.scope, self.thinking_tokens = scope, thinking_tokens
+
+    def _identify(self) -> str | None:
+        return known_digest([self.scope, self.scope.tokenizer.chat_template])  # its weights and hooks may have changed
 
     def _replies(self, prompts: Sequence[str], max_tokens: int) -> Replies:
         tokens = {prompt: self.scope.codec.encode_chat(prompt) for prompt in prompts}
