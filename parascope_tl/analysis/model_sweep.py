@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import pandas as pd
 
@@ -25,14 +25,24 @@ from ..probes.fitting import fit_probe
 from ..scope import Scope
 from ..scoring.cosine import Embedder
 from ..scoring.table import score_table
+from ..text.sampling import SamplingOptions, shows_sampling
 from ..viz import plots
 from .comparison import decode_all
 from .paragraphs import Remembered, held_out_rows, with_shuffled
 from .results import long_enough, method_scores
+from .topic_pairs import uses_template
 
 
 @dataclass(frozen=True)
 class Sizes:
+    """The size of each model's corpus.
+
+    Args:
+        train_documents: How many documents the probes are fitted on.
+        test_documents: How many are decoded.
+        document_tokens: The longest document.
+    """
+
     train_documents: int = defaults.TRAIN_DOCUMENTS
     test_documents: int = defaults.TEST_DOCUMENTS
     document_tokens: int = defaults.DOCUMENT_TOKENS
@@ -43,24 +53,38 @@ class Sizes:
 
 @dataclass(frozen=True, repr=False)
 class Sweep:
+    """What `model_sweep` found.
+
+    Args:
+        samples: Each guess, with its model, its method and its scores.
+    """
+
     samples: pd.DataFrame
 
     @property
     def scores(self) -> pd.DataFrame:
-        """On the paragraphs that pass the paper's length filter, if every model has some."""
+        """Each model's and method's mean scores, on the paragraphs of 20 tokens or more if every model has some."""
         rows = long_enough(self.samples)
         rows = rows if rows.model.nunique() == self.samples.model.nunique() else self.samples
-        parts = [method_scores(own).assign(model=model) for model, own in rows.groupby("model", sort=False)]
+        parts = [method_scores(part).assign(model=model) for model, part in rows.groupby("model", sort=False)]
         return pd.concat(parts, ignore_index=True).query("score != 'lookahead'")
 
-    def plot(self) -> plots.Figure:
+    def plot(self, ax: plots.Ax = None) -> plots.Figure:
+        """Plot each method's cosine for each model.
+
+        Args:
+            ax: Axes to draw on. By default a new figure is made.
+        """
         table = self.scores.query("score == 'cosine'").assign(panel="Each model guesses its own paragraphs")
-        return plots.dots(table, "method", "model", "panel", "cosine with the true paragraph, with its 95% interval")
+        return plots.dots(
+            table, "method", "model", "panel", "cosine with the true paragraph, with its 95% interval", ax=ax
+        )
 
     def __repr__(self) -> str:
         return self.scores.query("score == 'cosine'").drop(columns="score").round(3).to_string(index=False)
 
 
+@shows_sampling()
 def model_sweep(
     models: Sequence[str],
     folder: str | Path,
@@ -70,24 +94,42 @@ def model_sweep(
     sizes: Sizes | None = None,
     load: Callable[[str], Scope] = Scope.load,
     decoders: Callable[[Scope], Sequence[Decoder]] | None = None,
-    chat: bool = True,
-    **settings: Any,
+    chat: bool | None = None,
+    **settings: Unpack[SamplingOptions],
 ) -> Sweep:
-    """Each model answers the same prompts and gets its own probes. All share the autoencoder, which may be a
-    function that makes it from the first model and its corpus. `decoders` gives further ones for a model.
+    """Compare the decoders on several models, each with its own documents and probes.
 
     Only one model is in memory at a time, and without `decoders` a finished one is not studied again.
+
+    Args:
+        models: Hugging Face names or folders. All answer the same prompts.
+        folder: Where the corpora and finished tables are kept.
+        autoencoder: The one that all models share, or a function that makes it from the first model and its corpus.
+        embedder: What scores the texts.
+        sizes: The size of each corpus.
+        load: Loads a model by its name.
+        decoders: Gives further decoders for a model.
+        chat: False continues the prompts as plain text, as a model without a chat template always does.
+        **settings: The decoders' sampling settings. The documents take their temperature and seed too.
     """
     names = [Path(model).name for model in models]
     if not names or len(set(names)) < len(names):
         raise ParascopeError(f"Give models whose names end differently, not {list(models)}.")
     sizes, embedder, cache = sizes or Sizes(), embedder or Embedder(), Cache(Path(folder) / ".cache")
-    sampling: dict[str, Any] = {name: settings[name] for name in ("temperature", "seed") if name in settings}
+    sampling: dict[str, Any] = {name: value for name, value in settings.items() if name in ("temperature", "seed")}
     prompts = prompts_for_splits(sizes.train_documents, sizes.test_documents, settings.get("seed", 0))
 
     def corpus_of(scope: Scope, name: str) -> Corpus:
-        sites, own = probe_sites(scope.hook_points) + scope.sites(), Path(folder) / name / "corpus"
-        return write_corpus(scope, prompts, own, sites=sites, chat=chat, max_tokens=sizes.document_tokens, **sampling)
+        sites, path = probe_sites(scope.hook_points) + scope.sites(), Path(folder) / name / "corpus"
+        return write_corpus(
+            scope,
+            prompts,
+            path,
+            sites=sites,
+            chat=uses_template(scope, chat),
+            max_tokens=sizes.document_tokens,
+            **sampling,
+        )
 
     if not isinstance(autoencoder, Autoencoder):
         autoencoder = autoencoder(first := load(models[0]), corpus_of(first, names[0]))
@@ -98,10 +140,10 @@ def model_sweep(
         corpus = corpus_of(scope, name)
         corpus.require_unseen(autoencoder.held_out, "The autoencoder")
         probe, context = (
-            fit_probe(corpus, autoencoder.encoder, sites=own, device=embedder.device) for own in (None, list[str]())
+            fit_probe(corpus, autoencoder.encoder, sites=sites, device=embedder.device) for sites in (None, list[str]())
         )
         methods = [TAE(probe, autoencoder), Continuation(scope), ContextOnly(context, autoencoder), PreviousParagraph()]
-        methods = [Remembered(own, cache) for own in methods]
+        methods = [Remembered(method, cache) for method in methods]
         methods += decoders(scope) if decoders else ()
         decoded = decode_all(with_shuffled(methods), held_out_rows(scope, corpus, methods, None), **settings)
         return decoded.join(score_table(decoded, embedder, specificity=True)).assign(model=name)

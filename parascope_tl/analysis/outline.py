@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self, Unpack
 
 import pandas as pd
 import torch
@@ -25,6 +25,7 @@ from ..probes.probe import Probe, features_of
 from ..scoring.cosine import Embedder
 from ..scoring.judge import Judge
 from ..scoring.statistics import summarise
+from ..text.sampling import SamplingOptions, shows_sampling
 from ..viz import plots
 from .comparison import Written, decode_all
 
@@ -36,21 +37,38 @@ Give the outline of this text as a numbered list, with a few words for each main
 
 @dataclass(frozen=True, repr=False)
 class Outlines:
+    """What `outline_study` found.
+
+    Args:
+        samples: Each method's outline of each test document, with its cosine with the first outliner's.
+        probe: The map from the prompt's last activations to the outline's embedding.
+        failed: How many documents were left out because an outliner gave nothing.
+    """
+
     samples: pd.DataFrame
-    """Each method's outline of each test document, with its cosine with the first outliner's."""
     probe: Probe
     failed: int
-    """How many documents were left out because an outliner gave nothing."""
 
     @property
     def scores(self) -> pd.DataFrame:
+        """Each method's mean cosine, with an interval that resamples documents."""
         return summarise(self.samples, "cosine", ["method"], "document")
 
-    def plot(self) -> plots.Figure:
-        return plots.violins(self.samples, "method", ["cosine"], [self.scores], truth="outline")
+    def plot(self, ax: plots.Ax = None) -> plots.Figure:
+        """Plot the spread of each method's cosines.
+
+        Args:
+            ax: Axes to draw on. By default a new figure is made.
+        """
+        return plots.violins(self.samples, "method", ["cosine"], [self.scores], truth="outline", ax=ax)
 
     def judged(self, judge: Judge, documents: int | None = None) -> pd.DataFrame:
-        """The rubric's scores for the probe and the ceiling, and for two pairs that show what the judge is worth."""
+        """Have a judge rate the probe's and the second outliner's outlines, and two pairs that show what it is worth.
+
+        Args:
+            judge: A `Judge` with `OUTLINE_RUBRIC`.
+            documents: How many test documents to rate. By default all are.
+        """
         chosen = self.samples.document.unique()[:documents]
         rows = self.samples[
             self.samples.document.isin(chosen) & self.samples.method.isin([PROBE, SECOND, SAME, UNRELATED])
@@ -72,6 +90,7 @@ def _without_preamble(reply: str) -> str | None:
     return re.sub(r"\A(?:\s*[^\W\d].*:[^\S\n]*(?:\n|\Z))+", "", reply).strip() or None
 
 
+@shows_sampling(max_tokens=64)
 def outline_study(
     corpus: Corpus,
     autoencoder: Autoencoder,
@@ -83,27 +102,42 @@ def outline_study(
     train_documents: int = defaults.TRAIN_DOCUMENTS,
     test_documents: int = defaults.TEST_DOCUMENTS,
     outline_tokens: int = 64,
-    **settings: Any,
+    **settings: Unpack[SamplingOptions],
 ) -> Outlines:
-    """Fit a probe to the outlines' embeddings, and decode the test documents' with it and with `decoders`."""
+    """Read a whole document's outline from the activations at its prompt's last token.
+
+    Args:
+        corpus: The documents and their activations.
+        autoencoder: Embeds the outlines, and turns the probe's output back into text.
+        outliner: The chat model whose outlines are the truth.
+        second_outliner: Another chat model. Its agreement with the first is the ceiling.
+        decoders: Further decoders to try on the test documents.
+        embedder: What scores the texts.
+        train_documents: How many documents the probe is fitted on.
+        test_documents: How many are decoded.
+        outline_tokens: The longest outline, and the default of `max_tokens`.
+        **settings: The decoders' sampling settings.
+    """
     require_positive(train_documents=train_documents, test_documents=test_documents, outline_tokens=outline_tokens)
     corpus.require_unseen(autoencoder.held_out, "The autoencoder")
     encoder, embedder, sites = autoencoder.encoder, embedder or Embedder(), default_sites(corpus.sites)
-    settings = {"max_tokens": outline_tokens} | settings
+    settings = {"max_tokens": outline_tokens, **settings}
 
     def outlined(split: Split, documents: int, *outliners: ChatModel) -> _Outlined:
-        acts = _prompt_ends(corpus, split, documents, [*sites, *(site for own in decoders for site in own.sites)])
+        acts = _prompt_ends(
+            corpus, split, documents, [*sites, *(site for decoder in decoders for site in decoder.sites)]
+        )
         return _Outlined.of(acts, split, outliners, outline_tokens)
 
     known = [outlined("train", train_documents, outliner), outlined("validation", -(-train_documents // 8), outliner)]
     test = outlined("test", test_documents, outliner, second_outliner)
-    probe, control = (_fit(corpus, known, encoder, own, embedder.device) for own in (sites, list[str]()))
+    probe, control = (_fit(corpus, known, encoder, inputs, embedder.device) for inputs in (sites, list[str]()))
     written = _write_each_way(test, probe, control, autoencoder, settings)
-    table = decode_all([*(Written(*own) for own in written.items()), *decoders], test.acts, **settings)
+    table = decode_all([*(Written(name, texts) for name, texts in written.items()), *decoders], test.acts, **settings)
     truth_of = dict(zip((row.document for row in test.acts.rows), test.outlines[0], strict=True))
     table = table[["method", "document", "sample", "candidate"]].assign(reference=table.document.map(truth_of))
     scored = table.join(embedder.cosine(list(table.reference), list(table.candidate)))
-    return Outlines(scored, probe, sum(own.failed for own in [*known, test]))
+    return Outlines(scored, probe, sum(split.failed for split in [*known, test]))
 
 
 @dataclass(frozen=True)
@@ -118,13 +152,13 @@ class _Outlined:
     @classmethod
     def of(cls, acts: Activations, split: Split, outliners: Sequence[ChatModel], max_tokens: int) -> Self:
         replies = [write_outlines(outliner, acts, max_tokens) for outliner in outliners]
-        kept = [row for row, own in enumerate(zip(*replies, strict=True)) if all(own)]
+        kept = [row for row, outlines in enumerate(zip(*replies, strict=True)) if all(outlines)]
         if len(kept) < 1 + (split != "validation"):
             raise ParascopeError(
                 f"The outliners gave {len(kept)} outlines of {len(acts)} {split} documents. Check them, or raise "
                 "outline_tokens, since a reply that is all preamble does not count."
             )
-        return cls(acts[kept], [[str(own[row]) for row in kept] for own in replies], len(acts) - len(kept))
+        return cls(acts[kept], [[str(outlines[row]) for row in kept] for outlines in replies], len(acts) - len(kept))
 
     def features(self, encoder: Encoder, sites: Sequence[str]) -> Float[Tensor, "row input"]:
         """With no sites, the prompts' embeddings."""
@@ -134,13 +168,13 @@ class _Outlined:
 
 
 def _fit(corpus: Corpus, known: list[_Outlined], encoder: Encoder, sites: list[str], device: torch.device) -> Probe:
-    train, validation = ((own.features(encoder, sites), encoder.embed(own.outlines[0]).vectors) for own in known)
+    train, validation = ((split.features(encoder, sites), encoder.embed(split.outlines[0]).vectors) for split in known)
     origin = origin_in(corpus, encoder, sites, target="outline")
     return fit_on_chunks([lambda: train], [lambda: validation], origin, Fitting(device=device))
 
 
 def _write_each_way(
-    test: _Outlined, probe: Probe, control: Probe, autoencoder: Autoencoder, settings: dict[str, Any]
+    test: _Outlined, probe: Probe, control: Probe, autoencoder: Autoencoder, settings: SamplingOptions
 ) -> dict[str, list[list[str]]]:
     (truths, seconds), encoder = test.outlines, autoencoder.encoder
     donors = rows_of_other_documents(test.acts, settings.get("seed", 0))

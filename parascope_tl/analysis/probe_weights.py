@@ -14,10 +14,13 @@ _KINDS = {"hook_attn_out": "attention", "hook_mlp_out": "MLP", "hook_resid_post"
 
 
 def weight_norms(probe: Probe) -> pd.DataFrame:
-    """The Frobenius norm of each site's block of weights, which act on z-scores.
+    """The Frobenius norm of each site's block of a probe's weights, which act on z-scores.
 
-    The interval resamples the embedding's dimensions. The sites must be equally wide: of one kind, or all in the
-    residual stream and the sub-layer outputs.
+    Args:
+        probe: A linear probe whose sites are equally wide: of one kind, or all residual states and sub-layer outputs.
+
+    Returns:
+        A row for each site. The norm is `mean`, and `low` to `high` resamples the embedding's dimensions.
     """
     _, outputs, hidden = probe.shape
     kinds = {site.split(".", 2)[-1] for site in probe.sites}
@@ -26,19 +29,22 @@ def weight_norms(probe: Probe) -> pd.DataFrame:
     weight = probe.network.get_parameter("0.weight").detach().cpu().double()
     squares = einops.reduce(weight.square(), "(site width) output -> site output", "sum", site=len(probe.sites))
     rows = []
-    for site, own in zip(probe.sites, squares, strict=True):
+    for site, block in zip(probe.sites, squares, strict=True):
         kind = site.split(".", 2)[-1]
-        norm = dict(zip(("mean", "low", "high"), np.sqrt(outputs * np.array(mean_interval(own.numpy()))), strict=True))
+        norm = dict(
+            zip(("mean", "low", "high"), np.sqrt(outputs * np.array(mean_interval(block.numpy()))), strict=True)
+        )
         rows.append({"site": site, "layer": layer_of(site), "kind": _KINDS.get(kind, kind)} | norm)
     return pd.DataFrame(rows)
 
 
-def plot_norms(norms: pd.DataFrame) -> plots.Figure:
+def plot_norms(norms: pd.DataFrame, ax: plots.Ax = None) -> plots.Figure:
+    """Plot the norms by layer.
+
+    Args:
+        norms: What `weight_norms` gives.
+        ax: Axes to draw on. By default a new figure is made.
+    """
     table = norms.assign(panel="The probe's weights on each layer's output")
-    figure = plots.curves(table, "layer", "kind", "panel", "layer", "Frobenius norm")
-    even = float(np.sqrt(np.mean(norms["mean"] ** 2)))
-    figure.axes[0].axhline(even, color="grey", linestyle="--", linewidth=1)
-    figure.axes[0].annotate(
-        "if all were weighed alike", (norms.layer.min(), even), fontsize=8, color="grey", va="bottom"
-    )
-    return figure
+    even = float(np.sqrt(np.mean(norms["mean"] ** 2))), "if all were weighed alike"
+    return plots.curves(table, "layer", "kind", "panel", "layer", "Frobenius norm", level=even, ax=ax)

@@ -18,12 +18,20 @@ Mention a title, a few loose topics and the number of paragraphs. Your sentence 
 
 
 def read_prompts(path: str | Path) -> Iterator[str]:
-    """The `prompt` column of a table, or the lines of a text file."""
+    """Read prompts from a file.
+
+    Args:
+        path: A table with a `prompt` column, or a text file with a prompt on each line.
+    """
     return (row["prompt"] for row in read_table(path, ["prompt"]))
 
 
 def read_texts(path: str | Path) -> Iterator[tuple[str, str]]:
-    """The `text` column of a table, each with its `prompt` if there is one."""
+    """Read texts from a file, each as a pair of its prompt (which may be empty) and itself.
+
+    Args:
+        path: A table with a `text` column and perhaps a `prompt` column, or a text file with a text on each line.
+    """
     return ((row.get("prompt", ""), row["text"]) for row in read_table(path, ["text"], ["prompt"]))
 
 
@@ -49,11 +57,24 @@ def stream_rows(dataset: str, columns: Sequence[str], split: str = "train", **op
 
 
 def stream_passages(dataset: str = PASSAGES) -> Iterator[str]:
+    """A hub dataset's texts, without downloading it whole.
+
+    Args:
+        dataset: A Hugging Face name or a folder. Its `train` split needs a `text` column.
+    """
     return (row["text"] for row in stream_rows(dataset, ["text"]))
 
 
 def prompts_from_passages(chat: ChatModel, passages: Sequence[str]) -> list[str | None]:
-    """A prompt for the first 3,000 characters of each passage; None where the model gave none."""
+    """Have a chat model write a prompt for each passage.
+
+    Args:
+        chat: The writer.
+        passages: It reads the first 3,000 characters of each.
+
+    Returns:
+        A prompt for each, or None where the model gave none.
+    """
     requests = [_REQUEST.format(passage=quoted(passage[:_PASSAGE_CHARACTERS])) for passage in passages]
     return chat.ask(requests, _request_in, max_tokens=160)
 

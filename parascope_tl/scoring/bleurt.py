@@ -22,6 +22,13 @@ _RENAMES = {
 
 
 class Bleurt:
+    """BLEURT-20, a learned score of how well a text matches a reference.
+
+    Args:
+        name: A Hugging Face name or a folder.
+        device: Where it runs. By default that is the fastest device present.
+    """
+
     def __init__(self, name: str = BLEURT, device: str | torch.device | None = None) -> None:
         self.device = pick_device(device)
         with loading("BLEURT model", name):
@@ -38,7 +45,15 @@ class Bleurt:
 
     @torch.no_grad()
     def score(self, references: Sequence[str], candidates: Sequence[str]) -> pd.DataFrame:
-        """For each pair, `bleurt`, and `bleurt_truncated` if it had to be cut to 512 tokens."""
+        """Score each candidate against its reference.
+
+        Args:
+            references: The true texts.
+            candidates: A guess for each.
+
+        Returns:
+            The columns `bleurt`, and `bleurt_truncated` if the pair had to be cut to 512 tokens.
+        """
         pairs = [self._encode(*pair) for pair in zip(references, candidates, strict=True)]
         scores = torch.empty(len(pairs), dtype=torch.float64)
         groups = length_groups([len(tokens) for tokens, _, _ in pairs], self.device)

@@ -20,14 +20,24 @@ from ..scope import fast_kernels
 
 @dataclass(frozen=True)
 class Embeddings:
+    """Texts' embeddings.
+
+    Args:
+        vectors: One for each text, on the CPU.
+        truncated: Which texts were longer than the model reads.
+    """
+
     vectors: Float[Tensor, "text width"]
-    """On the CPU."""
     truncated: Bool[Tensor, " text"]
-    """Which texts were longer than the model reads."""
 
 
 class Embedder:
-    """Any sentence-transformers model, with no instruction prompt. Its vectors have unit length."""
+    """A sentence-transformers model, used with no instruction prompt. Its vectors have unit length.
+
+    Args:
+        name: A Hugging Face name or a folder.
+        device: Where it runs. By default that is the fastest device present.
+    """
 
     def __init__(self, name: str = EMBEDDER, device: str | torch.device | None = None) -> None:
         self.name, self.device = name, pick_device(device)
@@ -39,6 +49,12 @@ class Embedder:
         return [self.name, self.model.max_seq_length, self.model.state_dict()]
 
     def embed(self, texts: Sequence[str], progress: bool = True) -> Embeddings:
+        """Embed texts. One that occurs several times is embedded once.
+
+        Args:
+            texts: At least one.
+            progress: Show a bar.
+        """
         if isinstance(texts, str) or not len(texts):
             raise ParascopeError("There is no list of texts to embed. Pass a list with at least one.")
         places = {text: place for place, text in enumerate(dict.fromkeys(texts))}
@@ -57,7 +73,15 @@ class Embedder:
         return Embeddings(torch.stack([vectors[place] for place in order]), torch.tensor(lengths)[order] > limit)
 
     def cosine(self, references: Sequence[str], candidates: Sequence[str]) -> pd.DataFrame:
-        """For each pair, `cosine`, and `truncated` if the embedder cut either text short."""
+        """The cosine between each reference and its candidate.
+
+        Args:
+            references: The true texts.
+            candidates: A guess for each.
+
+        Returns:
+            The columns `cosine`, and `truncated` if the embedder cut either text short.
+        """
         if isinstance(references, str) or isinstance(candidates, str):
             raise ParascopeError("Pass two lists of texts, also for a single pair.")
         if len(references) != len(candidates):
@@ -72,8 +96,18 @@ class Embedder:
         )
 
     def cosines(self, references: Mapping[str, Sequence[str]], candidates: Sequence[str]) -> pd.DataFrame:
-        """A column of cosines for each named list of references, and `truncated` if any of a row's texts was."""
-        scores = self.cosine([text for own in references.values() for text in own], list(candidates) * len(references))
+        """Each candidate's cosine with several references.
+
+        Args:
+            references: Named lists, each with a text for every candidate.
+            candidates: The guesses.
+
+        Returns:
+            A column for each name, and `truncated` if the embedder cut any of a row's texts short.
+        """
+        scores = self.cosine(
+            [text for texts in references.values() for text in texts], list(candidates) * len(references)
+        )
         cosines, truncated = (
             einops.rearrange(scores[name].to_numpy(), "(column row) -> row column", column=len(references))
             for name in ("cosine", "truncated")

@@ -24,11 +24,26 @@ Reason in two sentences at most. Then end with one JSON object that gives a whol
 
 
 class Judge:
+    """A chat model that rates texts on a rubric.
+
+    Args:
+        chat: A `LocalChat` or a `ServerChat`.
+        rubric: The dimensions that it rates.
+    """
+
     def __init__(self, chat: ChatModel, rubric: Rubric = PARAGRAPH_RUBRIC) -> None:
         self.chat, self.rubric = chat, rubric
 
     def score(self, references: Sequence[str], candidates: Sequence[str]) -> pd.DataFrame:
-        """A `judge_` column per dimension, and `judge_failed`. A failed row has no scores."""
+        """Rate each candidate against its reference.
+
+        Args:
+            references: The true texts.
+            candidates: A guess for each.
+
+        Returns:
+            A `judge_` column for each dimension, and `judge_failed`. A failed row has no scores.
+        """
         prompts = [self.prompt(*pair) for pair in zip(references, candidates, strict=True)]
         verdicts = self.chat.ask(prompts, self.parse, max_tokens=320)
         names = [dimension.name for dimension in self.rubric]
@@ -36,9 +51,16 @@ class Judge:
         return scores.assign(failed=[verdict is None for verdict in verdicts]).add_prefix("judge_")
 
     def prompt(self, reference: str, candidate: str) -> str:
+        """What the chat model is asked about one pair.
+
+        Args:
+            reference: The true text.
+            candidate: The guess.
+        """
         questions = (
-            f"{own.name}: {own.question} " + "; ".join(f"{score} = {meaning}" for score, meaning in own.scale.items())
-            for own in self.rubric
+            f"{dimension.name}: {dimension.question} "
+            + "; ".join(f"{score} = {meaning}" for score, meaning in dimension.scale.items())
+            for dimension in self.rubric
         )
         return _REQUEST.format(
             reference=quoted(reference),
@@ -48,7 +70,11 @@ class Judge:
         )
 
     def parse(self, reply: str) -> dict[str, int] | None:
-        """The reply's last JSON object, if it has a score on its scale for every dimension."""
+        """The scores in a reply's last JSON object, or None unless each dimension has one on its scale.
+
+        Args:
+            reply: The chat model's answer.
+        """
         with suppress(ValueError, LookupError):
             given = {key.casefold(): value for key, value in json.loads(re.findall(r"\{[^{}]*\}", reply)[-1]).items()}
             verdict = {dimension.name: int(str(given[dimension.name])) for dimension in self.rubric}
@@ -58,7 +84,12 @@ class Judge:
 
 
 def score_shares(scored: pd.DataFrame, rubric: Rubric = PARAGRAPH_RUBRIC) -> pd.DataFrame:
-    """For each method, dimension and level, the share of applicable verdicts at that level or above."""
+    """For each method, dimension and level, the share of applicable verdicts at that level or above.
+
+    Args:
+        scored: Rows with a `method` and the columns of `Judge.score`.
+        rubric: The rubric that they were rated on.
+    """
     rows = []
     for method, part in scored.groupby("method", sort=False):
         for dimension in rubric:

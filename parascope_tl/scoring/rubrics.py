@@ -7,15 +7,23 @@ NOT_APPLICABLE = -1
 
 @dataclass(frozen=True)
 class Dimension:
+    """One question of a rubric. A rubric is a tuple of them.
+
+    Args:
+        name: Its key in the verdict, in lower case.
+        question: What the judge is asked.
+        levels: What 0, 1, 2 and so on mean.
+        not_applicable: When to answer -1, if the scale has it.
+    """
+
     name: str
     question: str
     levels: tuple[str, ...]
-    """What 0, 1, 2 and so on mean."""
     not_applicable: str = ""
-    """When to answer -1, if the scale has it."""
 
     @property
     def scale(self) -> dict[int, str]:
+        """Each allowed score, with its meaning."""
         return ({NOT_APPLICABLE: self.not_applicable} if self.not_applicable else {}) | dict(enumerate(self.levels))
 
 

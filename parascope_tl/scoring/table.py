@@ -15,7 +15,18 @@ def score_table(
     judge: Judge | None = None,
     specificity: bool = False,
 ) -> pd.DataFrame:
-    """The new columns, row for row. `specificity` needs the `document`, `paragraph` and `tokens` columns."""
+    """Score a table of guesses.
+
+    Args:
+        table: Has the columns `reference` and `candidate`.
+        embedder: Gives `cosine`.
+        bleurt: If given, adds `bleurt`.
+        judge: If given, adds the rubric's columns.
+        specificity: Add `specific` and `chance`. This needs the columns `document`, `paragraph` and `tokens`.
+
+    Returns:
+        The new columns alone, row for row.
+    """
     texts = list(table.reference), list(table.candidate)
     cosine = cosine_and_specificity(table, embedder) if specificity else embedder.cosine(*texts)
     parts = [cosine.rename(columns={"truncated": "cosine_truncated"})]

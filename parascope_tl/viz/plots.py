@@ -85,12 +85,13 @@ def curves(
 
 def _curve(axes: Axes, curve: pd.DataFrame, x: str, name: str, style: dict[str, Any]) -> None:
     colour, first = style["color"], curve.iloc[0]
-    axes.plot(curve[x], curve["mean"], label=name, **style)
+    is_marked = pd.notna(first.get("mark"))
+    axes.plot(curve[x], curve["mean"], label=f"{name} ({first['mark_label']})" if is_marked else name, **style)
     axes.fill_between(curve[x], curve["low"], curve["high"], color=colour, alpha=0.2, linewidth=0)
     if "best" in curve:
         axes.plot(curve[x], curve["best"], ":", color=colour)
-    if pd.notna(first.get("mark")):
-        axes.axvline(first["mark"], label=first["mark_label"], **_GUIDE | {"color": colour})
+    if is_marked:
+        axes.axvline(first["mark"], **_GUIDE | {"color": colour})
         axes.axvspan(first["mark_low"], first["mark_high"], color=colour, alpha=0.08, linewidth=0)
 
 
