@@ -58,7 +58,7 @@ def run(command: type[Command], args: Sequence[str] | None = None, prog: str | N
     try:
         _carry_out(options)
     except (ParascopeError, OSError) as error:
-        from .viz.terminal import without_escapes
+        from .viz.views import without_escapes
 
         sys.exit(f"error: {without_escapes(' '.join(str(error).splitlines()))}")  # it may quote a user's file
     except KeyboardInterrupt:

@@ -34,8 +34,8 @@ from parascope_tl.decoders.autoencoder import Autoencoder
 from parascope_tl.engine.sampling import Loop
 from parascope_tl.probes.probe import Origin
 from parascope_tl.scoring.judge import Judge
-from parascope_tl.scoring.planning import MIN_TOKENS
 from parascope_tl.scoring.rubrics import OUTLINE_RUBRIC
+from parascope_tl.scoring.table import MIN_TOKENS
 from parascope_tl.text.sampling import Generation
 
 ROOT = Path(__file__).parent.parent

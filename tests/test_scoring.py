@@ -19,8 +19,8 @@ import parascope_tl as pt
 from parascope_tl.analysis.results import paired_differences
 from parascope_tl.scoring.bleurt import Bleurt
 from parascope_tl.scoring.cosine import Embeddings
-from parascope_tl.scoring.planning import cosine_and_specificity, lookahead
 from parascope_tl.scoring.statistics import mean_interval
+from parascope_tl.scoring.table import cosine_and_specificity, lookahead
 
 
 def test_cosine_equals_sentence_transformers_and_counts_truncation(embedder):

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from parascope_tl import ParascopeError
 from parascope_tl.files.atomic import atomic_path
-from parascope_tl.files.cells import as_number
-from parascope_tl.files.tables import read_table, write_csv
+from parascope_tl.files.tables import as_number, read_table, write_csv
 
 COLUMNS = ["topic_a", "topic_b"]
 ROWS = [{"topic_a": "NA", "topic_b": "007"}, {"topic_a": "café, 茶", "topic_b": "null"}]

@@ -15,7 +15,7 @@ from ..errors import ParascopeError, require_positive
 from ..hooks.activations import Activations
 from ..scope import Scope
 from ..scoring.cosine import Embedder
-from ..scoring.planning import MIN_TOKENS
+from ..scoring.table import MIN_TOKENS
 from ..text.sampling import SamplingOptions, shows_sampling
 from ..viz import plots
 from .comparison import Written, decode_all

@@ -16,7 +16,7 @@ from ..scope import Scope
 from ..scoring.cosine import Embedder
 from ..text.documents import Document, Paragraph
 from ..text.sampling import Sampling
-from ..viz.terminal import without_escapes
+from ..viz.views import without_escapes
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ import re
 import pandas as pd
 
 from ..decoders.baselines import Blind
-from ..scoring.planning import MIN_TOKENS, lookahead
 from ..scoring.statistics import summarise
+from ..scoring.table import MIN_TOKENS, lookahead
 
 
 def long_enough(scored: pd.DataFrame, min_tokens: int = MIN_TOKENS) -> pd.DataFrame:

@@ -265,7 +265,7 @@ class Experiment(Reporting, Studying, Embedding):
 
 def print_table(table: pd.DataFrame) -> None:
     """Print a table with three decimals, and without any control characters that its texts hold."""
-    from ..viz.terminal import without_escapes
+    from ..viz.views import without_escapes
 
     print(without_escapes(table.to_string(index=False, float_format="{:.3f}".format)))
 

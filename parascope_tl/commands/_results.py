@@ -10,11 +10,10 @@ from ..analysis.results import long_enough, method_scores, paired_differences, t
 from ..decoders.continuation import Continuation
 from ..decoders.controls import ContextOnly, PreviousParagraph
 from ..errors import ParascopeError
-from ..files.cells import as_it_is, as_name, as_number
-from ..files.tables import Record, read_table
+from ..files.tables import Record, as_it_is, as_name, as_number, read_table
 from ..scoring.judge import score_shares
-from ..scoring.planning import MIN_TOKENS, require_one_truth
 from ..scoring.rubrics import PARAGRAPH_RUBRIC, Rubric
+from ..scoring.table import MIN_TOKENS, require_one_truth
 from ..viz import plots
 from ..viz.report import Report, with_intervals
 

@@ -64,7 +64,7 @@ class CheatSweep(Decoding, Experiment):
         return Results(self._report(scope, curve), curve.scores, curve.samples, scope)
 
     def _report(self, scope: Scope, curve: CheatCurve) -> Report:
-        from ..scoring.planning import MIN_TOKENS
+        from ..scoring.table import MIN_TOKENS
         from ..viz.report import Report
         from ._results import scores_by_method
 

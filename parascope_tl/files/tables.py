@@ -1,9 +1,11 @@
-"""The one reader of users' tables, and a CSV writer that is safe to open in a spreadsheet."""
+"""The one reader of users' tables, with converters for their cells, and a CSV writer that is safe for spreadsheets."""
 
 import csv
 import json
+import math
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import unicodedata
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice, tee
 from pathlib import Path
@@ -14,7 +16,13 @@ import pyarrow.parquet
 
 from ..errors import ParascopeError
 from .atomic import write_text
-from .cells import Converter, as_text, without_nan
+
+Converter = Callable[[Any], Any]
+"""Gives a cell's value, or refuses it with a ValueError that says what to write."""
+
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_LONGEST_NUMBER = 300  # a float holds no more digits
+
 
 Record = dict[str, Any]
 Located = Iterator[tuple[str, Record]]
@@ -288,3 +296,49 @@ def write_csv(path: str | Path, table: pd.DataFrame) -> None:
         return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell
 
     write_text(path, table.map(inert).rename(columns=inert).to_csv(index=False, lineterminator="\r\n"))
+
+
+def without_nan(cell: Any) -> Any:
+    """NaN is how pandas saves a gap."""
+    return None if isinstance(cell, float) and math.isnan(cell) else cell
+
+
+def as_it_is(cell: Any) -> Any:
+    return cell
+
+
+def as_text(cell: Any) -> str:
+    if isinstance(cell, list | dict):
+        raise ValueError(f"Make it a text, not a {type(cell).__name__}.")
+    return "" if cell is None else str(cell).strip()
+
+
+def as_name(cell: Any) -> str:
+    """A text that rows are grouped by, so an accent is the same however it was typed."""
+    return unicodedata.normalize("NFC", as_text(cell))
+
+
+def as_number(cell: Any) -> float | None:
+    """With a decimal point or comma. A blank cell is None."""
+    text = as_text(cell)
+    if len(text) > _LONGEST_NUMBER:
+        raise ValueError("Make it a number of an ordinary size.")
+    if isinstance(cell, int | float) or not text:
+        return cell if text else None
+    if _THOUSANDS.fullmatch(text):
+        raise ValueError("Its comma could mark decimals or thousands. Use a decimal point, or no separator.")
+    try:
+        return int(text) if text.isdecimal() else without_nan(float(text.replace(",", ".")))
+    except ValueError:
+        raise ValueError("Make it a number.") from None
+
+
+def one_of(*words: str) -> Converter:
+    """In any letter case."""
+
+    def convert(cell: Any) -> str:
+        if (word := as_text(cell).casefold()) not in words:
+            raise ValueError(f"Use {' or '.join(words)}.")
+        return word
+
+    return convert

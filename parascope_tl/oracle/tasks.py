@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from ..errors import ParascopeError
-from ..files.cells import as_name, one_of
 from ..files.hashing import digest
-from ..files.tables import Columns, read_table
+from ..files.tables import Columns, as_name, one_of, read_table
 
 YES_NO = ("Yes", "No")
 _ANSWERS = {"yes": True, "true": True, "1": True, "no": False, "false": False, "0": False}

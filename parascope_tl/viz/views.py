@@ -1,4 +1,4 @@
-"""Token views through circuitsvis, offline, with all text escaped."""
+"""Showing a model's text safely: as circuitsvis views, offline and escaped, or in a terminal."""
 
 import html
 import json
@@ -136,3 +136,8 @@ def _legend(label: str, limit: float) -> str:
         f'font-size: 13px; margin: 0.5em 0"><span>{html.escape(label)}:</span>'
         f'<span>{-limit:.3g}</span><span style="{bar}"></span><span>{limit:.3g}</span></div>'
     )
+
+
+def without_escapes(text: str) -> str:
+    """Control characters could move the cursor or retitle the window."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
