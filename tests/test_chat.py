@@ -235,11 +235,13 @@ def test_a_local_models_reasoning_is_not_its_answer(llama, monkeypatch, caplog, 
     assert "--thinking-tokens" in caplog.text
 
 
-def test_a_local_models_cached_replies_are_not_used_under_an_edit(llama, tmp_path):
-    chat = LocalChat(llama, tmp_path)
-    plain = chat.ask(["p"], str, max_tokens=4)
-    with llama.hooks(pt.Add("blocks.1.hook_resid_post", at=-1, value=torch.arange(llama.model.cfg.d_model) * 100.0)):
-        assert chat.ask(["p"], str, max_tokens=4) == LocalChat(llama).ask(["p"], str, max_tokens=4) != plain
+def test_a_local_models_cached_replies_are_not_used_once_it_has_changed(folder_of, tmp_path):
+    scope = pt.Scope.load(folder_of("llama"), device="cpu", dtype="float32")
+    chat = LocalChat(scope, tmp_path)
+    before = chat.ask(["p"], str, max_tokens=4)
+    with torch.no_grad():
+        scope.token_embeddings.copy_(scope.token_embeddings.flip(1))
+    assert chat.ask(["p"], str, max_tokens=4) == LocalChat(scope).ask(["p"], str, max_tokens=4) != before
 
 
 def test_a_flagged_input_fails_its_row_alone_also_when_resumed(server, tmp_path):
