@@ -77,7 +77,7 @@ def trained(asker, tmp_path_factory):
     """What `parascope-tl train` leaves."""
     root, model = tmp_path_factory.mktemp("trained"), asker.identity.name
     texts = [
-        {"prompt": f"{n} {word}", "text": "\n\n".join(own * 3 for own in story)}
+        {"prompt": f"{n} {word}", "text": "\n\n".join(part * 3 for part in story) + f" {n}"}
         for n in range(14)
         for word, story in tiny.STORIES.items()
     ]
@@ -106,9 +106,9 @@ def smol():
 
 @pytest.fixture(scope="session")
 def corpus(llama, tmp_path_factory):
-    """Each prompt ends in a word that decides what the two paragraphs say."""
+    """Each prompt ends in a word that decides what the two paragraphs say. A number tells the texts apart."""
     texts = [
-        (f"{number} {word}", f"{first}\n\n{second}")
+        (f"{number} {word}", f"{first}\n\n{second} {number}")
         for number in range(25)
         for word, (first, second) in tiny.STORIES.items()
     ]

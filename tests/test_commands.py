@@ -115,7 +115,7 @@ def test_the_stages_give_what_the_whole_experiment_gives(flags, folder_of, embed
     monkeypatch.chdir(tmp_path)
     encoder = ["--encoder", shutil.copytree(tiny.save_embedder(tmp_path / "e", seed=1), "encoder")]
     stories = [
-        {"prompt": f"{n} {word}", "text": "\n\n".join(paragraph * 3 for paragraph in story)}
+        {"prompt": f"{n} {word}", "text": "\n\n".join(paragraph * 3 for paragraph in story) + f" {n}"}
         for n in range(9)
         for word, story in tiny.STORIES.items()
     ]

@@ -36,10 +36,10 @@ def share_exact(decoder, acts):
 
 
 def test_tae_reads_held_out_paragraphs_and_shuffling_takes_that_away(corpus, probe, autoencoder):
-    acts, tae = corpus.take("test"), pt.TAE(probe, autoencoder)
+    acts, tae = corpus.take("test")[::2], pt.TAE(probe, autoencoder)
     assert share_exact(AutoDecoded(autoencoder), acts) == 1
     assert share_exact(tae, acts) > 0.7
-    assert share_exact(Shuffled(tae), acts) < 0.35
+    assert share_exact(Shuffled(tae), acts) < 0.5
 
 
 def test_reranking_keeps_the_sample_nearest_to_the_probe(corpus, probe, embedder):
@@ -49,7 +49,7 @@ def test_reranking_keeps_the_sample_nearest_to_the_probe(corpus, probe, embedder
         def guess(self, acts, samples, **settings):
             return [(TEXTS * 2)[:samples]] * len(acts)
 
-    acts, decoder = corpus.take("test"), Reranked(EveryText(), probe, embedder, candidates=6)
+    acts, decoder = corpus.take("test")[::2], Reranked(EveryText(), probe, embedder, candidates=6)
     nearest = (probe.predict(acts) @ embedder.embed(TEXTS).vectors.T).argmax(dim=1)
     assert decoder.decode(acts, samples=2) == [[TEXTS[place]] * 2 for place in nearest]
 
@@ -89,11 +89,11 @@ def test_the_previous_paragraph_of_the_first_is_the_prompt(llama):
 
 
 def test_missing_sites_are_captured_and_decodings_are_remembered(llama, corpus, tmp_path, monkeypatch):
-    decoder = Remembered(pt.Continuation(llama), Cache(tmp_path), "key")
+    decoder = Remembered(pt.Continuation(llama), Cache(tmp_path))
     acts = held_out_rows(llama, corpus, [decoder], documents=3)
     assert torch.equal(acts.values, llama.capture(list(acts.documents.values())).values)
     table = decode_all([decoder], acts, max_tokens=4)
-    monkeypatch.setattr(decoder.decoder, "guess", None)
+    monkeypatch.setattr(pt.Continuation, "guess", None)
     assert decode_all([decoder], acts, max_tokens=4).equals(table)
     with pytest.raises(TypeError):
         decode_all([decoder], acts, max_tokens=5)

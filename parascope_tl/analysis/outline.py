@@ -12,7 +12,8 @@ from torch import Tensor
 
 from .. import defaults
 from ..data.chat import ChatModel, quoted
-from ..data.corpus import Corpus, Split
+from ..data.corpus import Corpus
+from ..data.splits import Split
 from ..decoders.autoencoder import Autoencoder
 from ..decoders.base import Decoder
 from ..decoders.controls import PreviousParagraph, rows_of_other_documents

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import defaults
-from ..data.corpus import Corpus, Split
+from ..data.corpus import Corpus
 from ..data.recapture import with_sites
+from ..data.splits import Split
 from ..decoders.autoencoder import Autoencoder
 from ..decoders.base import Decoder
 from ..decoders.baselines import AutoDecoded, Blind, Cheat, Regenerated

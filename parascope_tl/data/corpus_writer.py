@@ -3,7 +3,8 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,16 +15,24 @@ from .. import processes
 from ..defaults import DOCUMENT_TOKENS, TEST_SHARE, VALIDATION_SHARE
 from ..errors import ParascopeError, require_positive
 from ..files.atomic import write_json_lines
+from ..files.formats import Format
+from ..files.hashing import digest
 from ..files.outputs import Manifest, output_folder, require_same_settings
 from ..hooks.activations import Activations
 from ..hooks.hook_points import Layers, Sites, probe_sites
 from ..hooks.identity import ModelIdentity
 from ..scope import Scope
 from ..text.documents import Document
-from .corpus import FORMAT, LAYOUT, Corpus, shard_path
+from .corpus import FORMAT, LAYOUT, Corpus, ShardHashes, read_shard, shard_path, stored_digest
+from .splits import SplitRule
 
 Source = str | tuple[str, str]
 """A prompt for the model to answer, or a prompt and the text that answers it."""
+
+_Make = Callable[[list[Any], int], tuple[list[Document], Activations]]
+"""Gives the documents and activations of a batch of sources, from the batch and the number of its first."""
+
+_RECEIPT = Format("shard receipt", 1)
 
 
 def write_corpus(
@@ -41,16 +50,31 @@ def write_corpus(
     validation: float = VALIDATION_SHARE,
     shard_size: int = 256,
 ) -> Corpus:
-    """Write or read each document, and store its boundaries' activations; by default the probe's input.
+    """Write or read each document, and store it with the activations at its boundaries.
 
-    `sources` is passed over twice, so a one-off iterator is first read into memory.
+    The same call again resumes a stopped run, and remakes any shard that is damaged.
+
+    Args:
+        scope: The model, with any hooks now on it.
+        sources: Prompts for the model to answer, or pairs of a prompt and its text. They are passed over twice, so a
+            one-off iterator is first read into memory.
+        folder: Where the corpus goes.
+        sites: The hook points to store; by default the attention and MLP outputs that a probe reads.
+        layers: The layers at which to store them.
+        chat: Whether prompts go through the chat template.
+        max_tokens: The most tokens that the model writes for a prompt.
+        temperature: The temperature at which it writes.
+        seed: The seed of its writing.
+        test: The share of the documents that is held out for testing.
+        validation: The share that is held out for choosing settings.
+        shard_size: The documents in a shard, which is the most that a stopped run loses.
     """
     require_positive(shard_size=shard_size, max_tokens=max_tokens)
     if min(test, validation) < 0 or test + validation >= 1:
         raise ParascopeError(f"The shares test={test} and validation={validation} must leave some for training.")
     if isinstance(sources, str | Path):
         raise ParascopeError("Pass a list of prompts, not one text or a path. read_prompts(path) reads a file.")
-    folder = Path(folder)
+    folder, model = Path(folder), scope.identify(reread=True)
     sources = list(sources) if isinstance(sources, Iterator) else sources
     names = probe_sites(scope.hook_points, layers) if sites is None else scope.sites(sites, layers)
     sampling: dict[str, Any] = {"chat": chat, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
@@ -62,89 +86,152 @@ def write_corpus(
         "test": test,
         "validation": validation,
         "shard_size": shard_size,
+        **_describe(sources, partial(_tokens_of, scope, sampling)),
     }
 
-    def read(prompt: str, text: str) -> Document:
-        return scope.read(prompt, text, chat=chat and bool(prompt))
-
-    def check(source: Source) -> None:
-        if isinstance(source, str):
-            scope.to_tokens([scope.prompt_tokens(source, chat)], max_tokens)
-        else:
-            read(*source)
-
-    def make(batch: list[Any], first: int) -> tuple[list[Document], Activations]:
-        if isinstance(batch[0], str):
-            return scope.write_and_capture(batch, names, first_row=first, **sampling)
-        documents = [read(*source) for source in batch]
-        acts = scope.capture(documents, names)
-        # With no prompt, a first paragraph follows the start token alone, which is the same in every document.
-        return documents, acts[
-            [place for place, row in enumerate(acts.rows) if documents[row.document].prompt or row.paragraph]
-        ]
-
     def require_same(stored: Manifest) -> None:
-        ModelIdentity(**stored["model"]).require_same_edits(scope.identity, f"The corpus in {folder}")
-        require_same_settings(folder, stored["settings"], settings)
+        ModelIdentity(**stored["model"]).require_same_edits(model, f"The corpus in {folder}")
+        # Version 1 stored fewer settings.
+        require_same_settings(folder, stored["settings"], {name: settings.get(name) for name in stored["settings"]})
 
-    settings |= _describe(sources, check)
-    manifest = {"model": asdict(scope.identity), "settings": settings}
-    with output_folder(folder, LAYOUT, manifest, require_same=require_same):
-        shards = _write_shards(folder, sources, settings, make)
-        FORMAT.save_manifest(folder / LAYOUT.manifest, manifest | {"shards": shards})
+    manifest = {"model": asdict(model), "settings": settings}
+    with output_folder(folder, LAYOUT, manifest, require_same=require_same) as stored:
+        _Writer(folder, stored or manifest, partial(_make, scope, names, sampling)).write(sources)
     return Corpus(folder)
 
 
-def _describe(sources: Iterable[Source], check: Callable[[Source], None]) -> dict[str, Any]:
-    """Count and hash the sources, and refuse a bad one before any work is done."""
-    digest, count = hashlib.sha256(), 0
-    for source in sources:
-        count += 1
+def _read(scope: Scope, chat: bool, prompt: str, text: str) -> Document:
+    return scope.read(prompt, text, chat=chat and bool(prompt))
+
+
+def _tokens_of(scope: Scope, sampling: dict[str, Any], source: Source) -> list[int]:
+    if isinstance(source, str):
+        return scope.to_tokens([scope.prompt_tokens(source, sampling["chat"])], sampling["max_tokens"])[0]
+    return _read(scope, sampling["chat"], *source).tokens
+
+
+def _make(
+    scope: Scope, sites: list[str], sampling: dict[str, Any], batch: list[Any], first: int
+) -> tuple[list[Document], Activations]:
+    if isinstance(batch[0], str):
+        return scope.write_and_capture(batch, sites, first_row=first, **sampling)
+    documents = [_read(scope, sampling["chat"], *source) for source in batch]
+    acts = scope.capture(documents, sites)
+    # With no prompt, a first paragraph follows the start token alone, which is the same in every document.
+    kept = [place for place, row in enumerate(acts.rows) if documents[row.document].prompt or row.paragraph]
+    return documents, acts[kept]
+
+
+def _describe(sources: Iterable[Source], tokens_of: Callable[[Source], list[int]]) -> dict[str, Any]:
+    """Count and hash the sources, and refuse a bad one before any work is done.
+
+    The hash of their tokens changes with the tokenizer, the chat template or the date in it.
+    """
+    texts, tokens, count, kinds = hashlib.sha256(), hashlib.sha256(), 0, set()
+    for count, source in enumerate(sources, start=1):
         try:
-            check(source)
+            tokens.update(json.dumps(tokens_of(source)).encode())
         except ParascopeError as error:
             cause = str(error).replace("Input 0", "It")
             raise ParascopeError(f"Document {count}, {source!r:.60}: {cause}") from None
-        digest.update(json.dumps(source).encode())
+        texts.update(json.dumps(source).encode())
+        kinds.add("prompt" if isinstance(source, str) else "text")
     if not count:
         raise ParascopeError("There are no prompts or texts. Pass at least one.")
-    return {"documents": count, "sources": digest.hexdigest()[:16]}
+    if len(kinds) > 1:
+        raise ParascopeError("Some sources are prompts and some are (prompt, text) pairs. Make a corpus of each kind.")
+    hashes = {"sources": texts.hexdigest()[:16], "tokens": tokens.hexdigest()[:16]}
+    return {"documents": count, "split_by": kinds.pop(), **hashes}
 
 
-def _write_shards(
-    folder: Path,
-    sources: Iterable[Source],
-    settings: dict[str, Any],
-    make: Callable[[list[Any], int], tuple[list[Document], Activations]],
-) -> list[dict[str, int]]:
-    """Make the shards that are missing, and give every file's size."""
-    size, remaining, rank, count = settings["shard_size"], iter(sources), processes.rank(), processes.count()
-    with processes.alone(), tqdm(total=settings["documents"], desc="corpus", unit="document", smoothing=0) as bar:
-        for shard, batch in enumerate(iter(lambda: list(islice(remaining, size)), [])):
-            texts, tensors = _files(folder, shard)
-            if shard % count != rank or _is_whole(texts, tensors, len(batch)):
-                bar.total -= len(batch)  # so that the time left is judged from new work only
-            else:
-                tensors.unlink(missing_ok=True)  # written last, it must never outlive the texts that it is for
-                first = shard * size
-                documents, acts = make(batch, first)
-                write_json_lines(texts, ({"index": first + n} | own.to_dict() for n, own in enumerate(documents)))
-                rows = [replace(row, document=first + row.document) for row in acts.rows]
-                replace(acts, rows=rows, documents={}).save(tensors)
-                bar.update(len(batch))
-    processes.wait()
-    shards = range(-(-settings["documents"] // size))
-    return [{path.name: path.stat().st_size for path in _files(folder, shard)} for shard in shards]
+@dataclass(frozen=True)
+class _Writer:
+    """Until the manifest takes over all shards' hashes at the end, each new shard has them in a receipt."""
 
+    folder: Path
+    manifest: Manifest
+    make: _Make
 
-def _files(folder: Path, shard: int) -> tuple[Path, Path]:
-    return shard_path(folder, shard, ".jsonl"), shard_path(folder, shard, ".safetensors")
+    @property
+    def settings(self) -> Manifest:
+        return self.manifest["settings"]
 
+    def write(self, sources: Iterable[Source]) -> None:
+        found = dict(processes.joined(self._write_share(sources)))
+        hashes = [found[shard] for shard in range(len(found))]
+        receipts = list(self.folder.glob(LAYOUT.files[-1]))
+        processes.wait()
+        if receipts or hashes != self.manifest.get("hashes"):
+            # A finished corpus of version 1 that only gains its hashes is still the one that decoders were trained on.
+            is_same = "shards" in self.manifest and hashes == self.manifest.get("hashes", None if receipts else hashes)
+            self._finish(hashes, stored_digest(self.manifest) if is_same else digest([self._job, hashes])[:16])
+        processes.wait()
+        for receipt in filter(_RECEIPT.wrote, receipts if processes.rank() == 0 else ()):
+            receipt.unlink()
 
-def _is_whole(texts: Path, tensors: Path, documents: int) -> bool:
-    """A shard that was damaged after it was written, as by a broken copy, is made again."""
-    try:
-        Activations.load(tensors, sites=[])
-        return texts.read_bytes().count(b"\n") == documents
-    except (ParascopeError, FileNotFoundError):
-        return False
+    @property
+    def _job(self) -> str:
+        model = self.manifest["model"]
+        return digest([model.get("checksum") or model["fingerprint"], model.get("edits"), self.settings])[:16]
+
+    def _write_share(self, sources: Iterable[Source]) -> list[tuple[int, dict[str, str]]]:
+        """Keep or make each of this process's shards, and give its number and hashes."""
+        size, remaining, rank, count = self.settings["shard_size"], iter(sources), processes.rank(), processes.count()
+        found = []
+        bar = tqdm(total=self.settings["documents"], desc="corpus", unit="document", smoothing=0)
+        with processes.alone(), bar:
+            for shard, batch in enumerate(iter(lambda: list(islice(remaining, size)), [])):
+                is_mine = shard % count == rank
+                hashes = self._check_shard(shard, batch) if is_mine else None
+                if is_mine and not hashes:
+                    hashes = self._write_shard(shard, batch)
+                    bar.update(len(batch))
+                else:
+                    bar.total -= len(batch)  # so that the time left is judged from new work only
+                found += [(shard, asdict(hashes))] if hashes else []
+        return found
+
+    def _check_shard(self, shard: int, batch: list[Source]) -> ShardHashes | None:
+        """The shard's hashes, if it is there as it was written."""
+        try:
+            expected = self._recorded_hashes(shard)
+            acts, hashes = read_shard(self.folder, shard, self.settings, expected, self.settings["sites"])
+        except ParascopeError:
+            return None
+        if expected:
+            return hashes
+        # Only version 1 wrote shards with no record. Such a one is kept if its model and prompts are the corpus's.
+        prompts = [source if isinstance(source, str) else source[0] for source in batch]
+        has_prompts = prompts == [document.prompt for document in acts.documents.values()]
+        has_model = acts.model.matches(ModelIdentity(**self.manifest["model"]))
+        return hashes if "tokens" not in self.settings and has_prompts and has_model else None
+
+    def _recorded_hashes(self, shard: int) -> ShardHashes | None:
+        path = shard_path(self.folder, shard, ".json")
+        receipt = _RECEIPT.load_manifest(path) if path.exists() else {}
+        if receipt.get("for") == [self._job, shard]:
+            return ShardHashes(**receipt["hashes"])
+        return ShardHashes(**self.manifest["hashes"][shard]) if "hashes" in self.manifest else None
+
+    def _write_shard(self, shard: int, batch: list[Source]) -> ShardHashes:
+        texts, tensors, receipt = (shard_path(self.folder, shard, end) for end in (".jsonl", ".safetensors", ".json"))
+        first = shard * self.settings["shard_size"]
+        documents, acts = self.make(batch, first)
+        acts = replace(acts, rows=[replace(row, document=first + row.document) for row in acts.rows], documents={})
+        tensors.unlink(missing_ok=True)  # written last, it must never outlive the texts that it is for
+        receipt.unlink(missing_ok=True)
+        write_json_lines(texts, ({"index": index} | doc.to_dict() for index, doc in enumerate(documents, first)))
+        hashes = ShardHashes.of(texts.read_bytes(), acts, self.settings["sites"])
+        _RECEIPT.save_manifest(receipt, {"for": [self._job, shard], "hashes": asdict(hashes)})
+        acts.save(tensors)
+        return hashes
+
+    def _finish(self, hashes: list[dict[str, str]], corpus_digest: str) -> None:
+        shards = (
+            read_shard(self.folder, n, self.settings, ShardHashes(**kept), [])[0] for n, kept in enumerate(hashes)
+        )
+        splits = SplitRule.fit((document for acts in shards for document in acts.documents.values()), self.settings)
+        files = [[shard_path(self.folder, n, end) for end in (".jsonl", ".safetensors")] for n in range(len(hashes))]
+        sizes = [{path.name: path.stat().st_size for path in pair} for pair in files]
+        finished = {"digest": corpus_digest, "shards": sizes, "hashes": hashes, "splits": asdict(splits)}
+        FORMAT.save_manifest(self.folder / LAYOUT.manifest, self.manifest | finished)

@@ -15,7 +15,7 @@ from itertools import islice
 from typing import Any, Literal
 
 from ..defaults import TEST_SHARE, VALIDATION_SHARE
-from .corpus import Split, split_of_key
+from .splits import Split, split_of_key
 
 PromptKind = Literal["listed", "ordinary"]
 

@@ -8,7 +8,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..data.corpus import Corpus, Split
+from ..data.corpus import Corpus
+from ..data.splits import Split
 from ..files.formats import Format
 from ..files.hashing import digest
 from ..hardware import free_bytes

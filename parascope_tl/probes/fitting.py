@@ -53,7 +53,14 @@ def fit_probe(corpus: Corpus, encoder: Encoder, *, sites: Sequence[str] | None =
 
 def origin_in(corpus: Corpus, encoder: Encoder, sites: Sequence[str], **notes: Any) -> Origin:
     return Origin(
-        corpus.model, list(sites), encoder.name, corpus.digest, corpus.settings["test"], notes, mark_of(encoder)
+        corpus.model,
+        list(sites),
+        encoder.name,
+        corpus.digest,
+        corpus.settings["test"],
+        notes,
+        mark_of(encoder),
+        corpus.seen_texts,
     )
 
 

@@ -1,5 +1,6 @@
 """A fitted map from activations to a text encoder's embedding, with its provenance."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -34,6 +35,7 @@ class Origin:
     fit: dict[str, Any] = field(default_factory=dict)
     """The solver, its settings and what it measured."""
     encoder_mark: list[float] | None = field(default=None, repr=False)
+    seen_texts: str | None = field(default=None, repr=False)
 
 
 class Probe(nn.Module):
@@ -65,7 +67,12 @@ class Probe(nn.Module):
 
     def require_testable_on(self, corpus: Corpus) -> None:
         self.origin.model.require(corpus.model, "The probe")
-        corpus.require_unseen(self.origin.held_out, "The probe")
+        is_other = corpus.digest != self.origin.corpus
+        corpus.require_unseen(self.origin.held_out, "The probe", self.origin.seen_texts if is_other else None)
+        if is_other and self.origin.seen_texts is None and corpus.settings.get("split_by") == "text":
+            logging.getLogger(__name__).warning(
+                "The probe has no record of its training texts. If %s shares any, fit it again there.", corpus.folder
+            )
 
     def require_encoder(self, encoder: Encoder) -> None:
         if (name := encoder.name) != self.origin.encoder:
