@@ -10,12 +10,10 @@ from reference import assert_close, vectors
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import parascope_tl as pt
-from parascope_tl.probes import examples, ridge
-from parascope_tl.probes.adam import Recipe, _shuffled_batches
+from parascope_tl.probes import solvers
 from parascope_tl.probes.fitting import measure_probe
-from parascope_tl.probes.normaliser import Normaliser
-from parascope_tl.probes.probe import features_of
-from parascope_tl.probes.ridge import fit_ridge
+from parascope_tl.probes.probe import Normaliser, features_of
+from parascope_tl.probes.solvers import Recipe, _shuffled_batches, fit_ridge
 
 
 @given(st.lists(st.integers(1, 20), min_size=2, max_size=6), st.sampled_from([0.0, 1e4]))
@@ -37,7 +35,7 @@ def closed_form(inputs, targets, penalty):
 
 @pytest.mark.parametrize(("rows", "width", "rank"), [(200, 30, 512), (40, 300, 512), (150, 200, 16)])
 def test_ridge_equals_the_float64_closed_form_at_the_best_penalty(monkeypatch, rows, width, rank):
-    monkeypatch.setattr(ridge, "_RANK", rank)
+    monkeypatch.setattr(solvers, "_RANK", rank)
     inputs = vectors(2 * rows, width) / torch.arange(1, width + 1).sqrt()
     targets = inputs @ vectors(width, 5, seed=1) + 3 * vectors(2 * rows, 5, seed=2)
     targets[:, 0] = 0
@@ -46,13 +44,13 @@ def test_ridge_equals_the_float64_closed_form_at_the_best_penalty(monkeypatch, r
         return float((inputs[rows:] @ torch.as_tensor(weights).float() - targets[rows:]).square().mean())
 
     weights, penalty = fit_ridge(list(zip(inputs[:rows].split(32), targets[:rows].split(32), strict=True)), error)
-    exact = {own: closed_form(inputs[:rows], targets[:rows], own) for own in ridge.PENALTIES}
+    exact = {own: closed_form(inputs[:rows], targets[:rows], own) for own in solvers.PENALTIES}
     assert np.linalg.norm(weights.numpy() - exact[penalty]) < 2e-3 * np.linalg.norm(exact[penalty])
     assert error(weights) < 1.01 * min(map(error, exact.values()))
 
 
 def test_ridge_at_the_papers_width_makes_no_square_matrix(monkeypatch):
-    monkeypatch.setattr(ridge, "_RANK", 32)
+    monkeypatch.setattr(solvers, "_RANK", 32)
     sizes = []
 
     class Watch(TorchDispatchMode):
@@ -82,7 +80,7 @@ def test_a_corpus_probe_is_z_scored_ridge_on_the_training_rows(corpus, embedder)
 
 def test_a_store_larger_than_memory_gives_the_same_probe(corpus, embedder, monkeypatch):
     kept = pt.fit_probe(corpus, embedder, penalties=[1.0])
-    monkeypatch.setattr(examples, "free_bytes", lambda device: 0)
+    monkeypatch.setattr(solvers, "free_bytes", lambda device: 0)
     assert_close(pt.fit_probe(corpus, embedder, penalties=[1.0]).state_dict(), kept.state_dict())
 
 

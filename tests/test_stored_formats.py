@@ -17,7 +17,7 @@ from parascope_tl.decoders.oracle import OracleParaScope
 from parascope_tl.files.cache import Cache
 from parascope_tl.oracle.adapter import Adapter
 from parascope_tl.oracle.trainer import Example, Training, train
-from parascope_tl.probes.examples import ShardEmbeddings
+from parascope_tl.probes.encoders import ShardEmbeddings
 
 FIXTURES = Path(__file__).parent / "fixtures"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())

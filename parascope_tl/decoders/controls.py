@@ -8,7 +8,7 @@ import torch
 
 from ..errors import ParascopeError
 from ..hooks.activations import Activations
-from ..probes.examples import context_features
+from ..probes.encoders import context_features
 from ..probes.probe import Probe
 from .autoencoder import Autoencoder
 from .base import Decoder

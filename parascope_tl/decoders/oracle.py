@@ -20,8 +20,7 @@ from ..hooks.interventions import Inject
 from ..oracle.adapter import Adapter
 from ..oracle.config import layers_at, sites_of
 from ..oracle.jobs import adapter_layout
-from ..probes.normaliser import Normaliser
-from ..probes.probe import Probe, features_of
+from ..probes.probe import Normaliser, Probe, features_of
 from ..scope import Scope
 from ..text.sampling import Sampling
 from .base import Decoder, slot_prompt, write_paragraphs

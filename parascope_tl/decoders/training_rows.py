@@ -8,8 +8,7 @@ from torch import Tensor
 from ..data.corpus import Corpus
 from ..data.recapture import with_sites
 from ..hooks.activations import Activations
-from ..probes.encoders import Encoder
-from ..probes.examples import ShardEmbeddings
+from ..probes.encoders import Encoder, ShardEmbeddings
 from ..scope import Scope
 
 

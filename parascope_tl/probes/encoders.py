@@ -1,14 +1,21 @@
-"""What a probe needs of a text encoder, and telling whether the one behind a name has changed."""
+"""Text encoders: what a probe needs of one, its stored embeddings, and telling whether it has changed."""
 
 from collections.abc import Sequence
 from typing import Protocol
 
+import einops
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from ..data.corpus import Corpus
 from ..errors import ParascopeError
+from ..files.formats import Format
+from ..files.hashing import digest
+from ..hooks.activations import Activations
 from ..scoring.cosine import Embeddings
+
+FORMAT = Format("embeddings", 1)
 
 _SENTENCE = "The tide comes in twice a day."
 _MARK_WIDTH = 16
@@ -32,3 +39,38 @@ def require_unchanged(encoder: Encoder, mark: list[float] | None, artefact: str)
 
 def within_rounding(found: Float[Tensor, " width"], stored: Float[Tensor, " width"]) -> bool:
     return found.shape == stored.shape and bool((found - stored).norm() <= 0.01 * stored.norm())
+
+
+def context_features(acts: Activations, encoder: Encoder) -> Float[Tensor, "row input"]:
+    """Embeddings of the prompt, of the last text before the row, and the mean over all the texts before it."""
+    contexts = [[own.prompt, *(earlier.text for earlier in own.paragraphs[:index])] for own, index in acts.sources]
+    vectors = encoder.embed([text for texts in contexts for text in texts]).vectors
+    parts = [torch.stack([own[0], own[-1], own.mean(dim=0)]) for own in vectors.split(list(map(len, contexts)))]
+    return einops.rearrange(parts, "row part width -> row (part width)")
+
+
+class ShardEmbeddings:
+    """An encoder for one shard's prompts and paragraphs. They are embedded once, and kept beside the corpus."""
+
+    def __init__(self, corpus: Corpus, shard: int, encoder: Encoder) -> None:
+        self.name = encoder.name
+        documents = corpus.shard(shard, sites=[]).documents.values()
+        texts = list(
+            dict.fromkeys(text for own in documents for text in (own.prompt, *(p.text for p in own.paragraphs)))
+        )
+        path = corpus.folder / "embeddings" / f"{digest([encoder.name, texts])[:24]}.safetensors"
+        self._places = {text: place for place, text in enumerate(texts)}
+        if path.exists():
+            self.all = Embeddings(**FORMAT.load(path)[0])
+        if not (path.exists() and self._agrees_with(encoder)):
+            self.all = encoder.embed(texts)
+            FORMAT.save(path, vars(self.all), {"encoder": encoder.name, "shard": shard})
+
+    def _agrees_with(self, encoder: Encoder) -> bool:
+        """A folder keeps its name when it is trained again."""
+        shortest = [min(self._places, key=lambda text: (not text, len(text)))]
+        return within_rounding(encoder.embed(shortest).vectors[0], self.embed(shortest).vectors[0])
+
+    def embed(self, texts: Sequence[str]) -> Embeddings:
+        places = [self._places[text] for text in texts]
+        return Embeddings(self.all.vectors[places], self.all.truncated[places])

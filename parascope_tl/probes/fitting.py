@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -10,14 +11,13 @@ from torch import Tensor
 
 from .. import processes
 from ..data.corpus import Corpus
+from ..data.splits import Split
 from ..errors import ParascopeError
 from ..hardware import pick_device
 from ..hooks.hook_points import SUBLAYER_OUTPUTS
-from .adam import Recipe, fit_adam
-from .encoders import Encoder, mark_of
-from .examples import Chunks, Normalised, ShardEmbeddings, corpus_chunks
-from .probe import Origin, Probe
-from .ridge import PENALTIES, fit_ridge
+from .encoders import Encoder, ShardEmbeddings, context_features, mark_of
+from .probe import Origin, Probe, features_of
+from .solvers import PENALTIES, Chunk, Chunks, Normalised, Recipe, fit_adam, fit_ridge
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,20 @@ def fit_probe(corpus: Corpus, encoder: Encoder, *, sites: Sequence[str] | None =
     train, validation = (corpus_chunks(corpus, split, encoder, sites) for split in ("train", "validation"))
     origin = origin_in(corpus, encoder, sites, truncated_texts=_embed_shards(corpus, encoder))
     return fit_on_chunks(train, validation, origin, fitting)
+
+
+def corpus_chunks(corpus: Corpus, split: Split, encoder: Encoder, sites: Sequence[str]) -> Chunks:
+    """Activations at `sites` or, with none, embeddings of the context, against the paragraphs' embeddings."""
+
+    def load(shard: int) -> Chunk:
+        acts, known = corpus.shard(shard, split, sites), ShardEmbeddings(corpus, shard, encoder)
+        inputs = features_of(acts, sites) if sites else context_features(acts, known)
+        return inputs, known.embed([paragraph.text for paragraph in acts.paragraphs]).vectors
+
+    chunks = [partial(load, shard) for shard in range(corpus.n_shards) if len(corpus.shard(shard, split, []))]
+    if not chunks:
+        raise corpus.empty_split(split)
+    return chunks
 
 
 def origin_in(corpus: Corpus, encoder: Encoder, sites: Sequence[str], **notes: Any) -> Origin:

@@ -17,10 +17,66 @@ from ..files.formats import Format
 from ..hooks.activations import Activations
 from ..hooks.identity import ModelIdentity, require_sites
 from .encoders import Encoder, require_unchanged
-from .networks import make_network
-from .normaliser import Normaliser
 
 FORMAT = Format("probe", 2)
+
+Rows = Float[Tensor, "row width"]
+
+
+class Normaliser(nn.Module):
+    """Welford's running mean and variance, merged a batch at a time in float64."""
+
+    mean: Float[Tensor, " width"]
+    std: Float[Tensor, " width"]
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("std", torch.ones(width))
+        self.count = 0
+        self._mean = self._squares = torch.zeros(width, dtype=torch.float64)
+
+    def update(self, rows: Rows) -> None:
+        batch = rows.cpu().double()
+        own_mean = einops.reduce(batch, "row width -> width", "mean")
+        own_squares = einops.reduce((batch - own_mean).square_(), "row width -> width", "sum")
+        shift, total = own_mean - self._mean, self.count + len(batch)
+        self._squares = self._squares + own_squares + shift.square() * self.count * len(batch) / total
+        self._mean, self.count = self._mean + shift * len(batch) / total, total
+        std = (self._squares / total).sqrt()
+        self.mean.copy_(self._mean)
+        # What varies by no more than rounding is constant, and must not be blown up.
+        self.std.copy_(torch.where(std > 1e-6 * self._mean.abs(), std, 1.0))
+
+    def forward(self, rows: Rows) -> Rows:
+        return (rows.to(self.mean) - self.mean) / self.std
+
+    def invert(self, rows: Rows) -> Rows:
+        return rows * self.std + self.mean
+
+
+class LinearMap(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight: Float[Tensor, "input output"] = nn.Parameter(torch.zeros(inputs, outputs))
+        self.bias: Float[Tensor, " output"] = nn.Parameter(torch.zeros(outputs))
+
+    def forward(self, rows: Float[Tensor, "row input"]) -> Float[Tensor, "row output"]:
+        return einops.einsum(rows, self.weight, "row input, input output -> row output") + self.bias
+
+    @torch.no_grad()
+    def randomise(self, generator: torch.Generator) -> None:
+        """As torch.nn.Linear starts, which the paper's recipe uses."""
+        bound = len(self.weight) ** -0.5
+        for parameter in self.parameters():
+            parameter.copy_(torch.empty(parameter.shape).uniform_(-bound, bound, generator=generator))
+
+
+def make_network(inputs: int, outputs: int, hidden: int | None) -> nn.Sequential:
+    """A linear map or, with `hidden`, an MLP with one layer of that many units."""
+    if hidden is None:
+        return nn.Sequential(LinearMap(inputs, outputs))
+    return nn.Sequential(LinearMap(inputs, hidden), nn.GELU(), LinearMap(hidden, outputs))
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,22 @@
-"""Ridge regression that only ever passes over the rows.
+"""Ridge regression and the paper's Adam recipe, both of which only ever pass over chunks of rows.
 
-It uses conjugate gradients with a Nyström preconditioner, so it needs a few arrays the size of the weights, and
+Ridge uses conjugate gradients with a Nyström preconditioner, so it needs a few arrays the size of the weights, and
 neither an inputs-by-inputs nor a rows-by-rows matrix.
 """
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import einops
 import torch
 from jaxtyping import Float
-from torch import Tensor
-from tqdm.auto import tqdm
+from torch import Tensor, nn
+from tqdm.auto import tqdm, trange
 
 from .. import processes
+from ..hardware import free_bytes
+from .probe import LinearMap, Probe
 
 Weights = Float[Tensor, "input output"]
 Batches = Iterable[tuple[Float[Tensor, "row input"], Float[Tensor, "row output"]]]
@@ -24,6 +27,35 @@ PENALTIES = tuple(10 ** (power / 2) for power in range(4, -13, -1))
 _RANK = 512
 _SEARCH_TOLERANCE, _FINAL_TOLERANCE = 1e-3, 3e-5
 _MOST_ITERATIONS = 300
+
+
+Chunk = tuple[Float[Tensor, "row input"], Float[Tensor, "row output"]]
+Chunks = Sequence[Callable[[], Chunk]]
+
+
+class Normalised:
+    """Chunks as the probe's network sees them. As many as fit stay in memory."""
+
+    def __init__(self, chunks: Chunks, probe: Probe) -> None:
+        self._chunks, self._probe = chunks, probe
+        self._kept: dict[int, Chunk] = {}
+        self._room = free_bytes(probe.inputs.mean.device) // 4
+
+    def __len__(self) -> int:
+        return len(self._chunks)
+
+    def __getitem__(self, index: int) -> Chunk:
+        if index in self._kept:
+            return self._kept[index]
+        inputs, targets = self._chunks[index]()
+        chunk = self._probe.inputs(inputs), self._probe.targets(targets)
+        self._room -= chunk[0].nbytes + chunk[1].nbytes
+        if self._room >= 0:
+            self._kept[index] = chunk
+        return chunk
+
+    def __iter__(self) -> Iterator[Chunk]:
+        return (self[index] for index in range(len(self)))
 
 
 def fit_ridge(
@@ -105,3 +137,40 @@ def _dot(left: Weights, right: Weights) -> Float[Tensor, " output"]:
 
 def _ratio(top: Float[Tensor, " output"], bottom: Float[Tensor, " output"]) -> Float[Tensor, " output"]:
     return torch.where(bottom > 0, top / bottom, 0.0)  # an output that is already solved gives 0 / 0
+
+
+@dataclass(frozen=True)
+class Recipe:
+    epochs: int = 10
+    batch_size: int = 1024
+    rate: float = 2e-5
+    decay: float = 0.8
+    """What the rate is multiplied by after each epoch."""
+    weight_decay: float = 1e-7
+
+
+def fit_adam(network: nn.Module, train: Normalised, recipe: Recipe, seed: int = 0) -> None:
+    generator = torch.Generator().manual_seed(seed)
+    for layer in network.modules():
+        if isinstance(layer, LinearMap):
+            layer.randomise(generator)
+    optimiser = torch.optim.Adam(network.parameters(), recipe.rate, weight_decay=recipe.weight_decay, fused=True)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimiser, recipe.decay)
+    for _ in trange(recipe.epochs, desc="Adam", unit="epoch", delay=1, leave=False):
+        for inputs, targets in _shuffled_batches(train, recipe.batch_size, generator):
+            with torch.enable_grad():
+                nn.functional.mse_loss(network(inputs), targets).backward()
+            optimiser.step()
+            optimiser.zero_grad()
+        schedule.step()
+
+
+def _shuffled_batches(train: Normalised, size: int, generator: torch.Generator) -> Iterator[list[Tensor]]:
+    """Shuffle the chunks, and each chunk together with what the last one left over."""
+    rest: list[Tensor] = []
+    for index in torch.randperm(len(train), generator=generator).tolist():
+        pool = [torch.cat([*rest[side : side + 1], part]) for side, part in enumerate(train[index])]
+        *full, last = torch.randperm(len(pool[0]), generator=generator).split(size)
+        yield from ([part[rows] for part in pool] for rows in full)
+        rest = [part[last] for part in pool]
+    yield rest
