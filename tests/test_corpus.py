@@ -30,7 +30,7 @@ def test_a_corpus_holds_what_write_and_capture_give(scope, tmp_path):
     assert list(pt.Corpus(tmp_path).documents()) == documents
     assert corpus.sites == ["blocks.2.hook_attn_out", "blocks.2.hook_mlp_out"]
     stored = pt.Activations.concatenate(list(corpus.shards()))
-    assert_close(stored.values, scope.capture([own for own in documents if own.paragraphs], corpus.sites).values)
+    assert_close(stored.values, scope.capture([doc for doc in documents if doc.paragraphs], corpus.sites).values)
 
 
 def test_splits_are_by_document_and_repeated_prompts_stay_together(llama, tmp_path):
@@ -38,7 +38,7 @@ def test_splits_are_by_document_and_repeated_prompts_stay_together(llama, tmp_pa
     corpus = pt.write_corpus(llama, texts, tmp_path, test=0.3, validation=0.3, shard_size=16)
     splits = [corpus.take(split) for split in ("train", "validation", "test")]
     assert sum(map(len, splits)) == 80
-    assert sum(len({own.prompt for own in acts.documents.values()}) for acts in splits) == 20
+    assert sum(len({doc.prompt for doc in acts.documents.values()}) for acts in splits) == 20
     assert len(corpus.take("train", documents=9)) == 18
 
 

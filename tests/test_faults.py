@@ -61,7 +61,9 @@ def test_a_fault_at_any_write_leaves_nothing_that_loads_and_resumes(stage, stage
             load(folder)
     assert failing >= 4
     load(folder)
-    torch.testing.assert_close(*(load_file(own / "adapter_model.safetensors") for own in (folder, tmp_path / "whole")))
+    torch.testing.assert_close(
+        *(load_file(path / "adapter_model.safetensors") for path in (folder, tmp_path / "whole"))
+    )
     with pytest.raises(SystemExit, match="seed is 0 there and 1 here"):
         main([*command, "--seed", "1", "--out", str(folder)])
 

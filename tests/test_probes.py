@@ -44,7 +44,7 @@ def test_ridge_equals_the_float64_closed_form_at_the_best_penalty(monkeypatch, r
         return float((inputs[rows:] @ torch.as_tensor(weights).float() - targets[rows:]).square().mean())
 
     weights, penalty = fit_ridge(list(zip(inputs[:rows].split(32), targets[:rows].split(32), strict=True)), error)
-    exact = {own: closed_form(inputs[:rows], targets[:rows], own) for own in solvers.PENALTIES}
+    exact = {tried: closed_form(inputs[:rows], targets[:rows], tried) for tried in solvers.PENALTIES}
     assert np.linalg.norm(weights.numpy() - exact[penalty]) < 2e-3 * np.linalg.norm(exact[penalty])
     assert error(weights) < 1.01 * min(map(error, exact.values()))
 
@@ -71,7 +71,7 @@ def test_a_corpus_probe_is_z_scored_ridge_on_the_training_rows(corpus, embedder)
     train, test = corpus.take("train"), corpus.take("test")
     x, y = (
         features_of(train, probe.sites).double(),
-        embedder.embed([own.text for own in train.paragraphs]).vectors.double(),
+        embedder.embed([truth.text for truth in train.paragraphs]).vectors.double(),
     )
     weights = closed_form((x - x.mean(0)) / x.std(0, correction=0), y - y.mean(0), 0.1)
     expected = (features_of(test, probe.sites) - x.mean(0)) / x.std(0, correction=0) @ torch.tensor(weights) + y.mean(0)
@@ -118,7 +118,7 @@ def test_a_probe_refuses_other_models_sites_encoders_and_truncation(corpus, embe
 
 def test_an_encoder_that_changes_under_its_name(corpus, embedder):
     def encoder(sign):
-        embed = lambda texts: type(own := embedder.embed(texts))(sign * own.vectors, own.truncated)  # noqa: E731
+        embed = lambda texts: type(real := embedder.embed(texts))(sign * real.vectors, real.truncated)  # noqa: E731
         return SimpleNamespace(name="my-encoder", embed=embed)
 
     before, after = (pt.fit_probe(corpus, encoder(sign), penalties=[1.0]) for sign in (1, -1))

@@ -21,7 +21,7 @@ from ..decoders.tae import TAE
 from ..errors import ParascopeError, require_positive
 from ..hooks.activations import Activations
 from ..probes.encoders import Encoder
-from ..probes.fitting import Fitting, default_sites, fit_on_chunks, origin_in
+from ..probes.fitting import FitConfig, default_sites, fit_on_chunks, origin_in
 from ..probes.probe import Probe, features_of
 from ..scoring.cosine import Embedder
 from ..scoring.judge import Judge
@@ -171,7 +171,7 @@ class _Outlined:
 def _fit(corpus: Corpus, known: list[_Outlined], encoder: Encoder, sites: list[str], device: torch.device) -> Probe:
     train, validation = ((split.features(encoder, sites), encoder.embed(split.outlines[0]).vectors) for split in known)
     origin = origin_in(corpus, encoder, sites, target="outline")
-    return fit_on_chunks([lambda: train], [lambda: validation], origin, Fitting(device=device))
+    return fit_on_chunks([lambda: train], [lambda: validation], origin, FitConfig(device=device))
 
 
 def _write_each_way(

@@ -120,7 +120,10 @@ class Corpus:
         """A hash of the model, the settings and the content of every shard."""
         return stored_digest(self.manifest)
 
-    cache_key = digest
+    @property
+    def cache_key(self) -> str:
+        """All of the corpus that a stored result depends on."""
+        return self.digest
 
     def split_of(self, document: Document) -> Split | None:
         """The split that a document is in, or None if it is left out because a held-out document has its text.

@@ -27,15 +27,29 @@ class Cache:
         self.folder = Path(folder)
 
     def get(self, key: Any) -> Any | None:
-        """The value kept under `key`, or None."""
+        """The value kept under `key`, or None.
+
+        Args:
+            key: What the value is made from.
+        """
         return _read(self._path(key))
 
     def put(self, key: Any, value: Any) -> None:
-        """Keep `value` under `key`."""
+        """Keep `value` under `key`.
+
+        Args:
+            key: What the value is made from.
+            value: Anything that JSON holds, but None.
+        """
         _write(self._path(key), value)
 
     def fetch(self, key: Any, make: Callable[[], Any]) -> Any:
-        """The value kept under `key`, which comes from `make` if there is none."""
+        """The value kept under `key`, which comes from `make` if there is none.
+
+        Args:
+            key: What the value is made from.
+            make: Makes the value.
+        """
         value = _read(path := self._path(key))
         processes.wait()  # so that all have looked before any writes
         if value is None:
@@ -43,7 +57,12 @@ class Cache:
         return value
 
     def table(self, key: Any, make: Callable[[], pd.DataFrame]) -> pd.DataFrame:
-        """The table kept under `key`, which comes from `make` if there is none."""
+        """The table kept under `key`, which comes from `make` if there is none.
+
+        Args:
+            key: What the value is made from.
+            make: Makes the table.
+        """
         return pd.DataFrame(self.fetch(key, lambda: make().to_dict("list")))
 
     def _path(self, key: Any) -> Path | None:

@@ -56,7 +56,11 @@ class ModelIdentity:
         return f"{self.name} ({self.processing} weights {self.fingerprint}{exact})"
 
     def matches(self, other: "ModelIdentity") -> bool:
-        """Whether `other` has the same weights, by the strictest hash that the two can share. Edits do not count."""
+        """Whether `other` has the same weights, by the strictest hash that the two can share. Edits do not count.
+
+        Args:
+            other: The model to compare with.
+        """
         if self.processing != other.processing:
             return False
         if self.model_class and self.model_class == other.model_class:
@@ -67,7 +71,12 @@ class ModelIdentity:
         return (self.signs or self.fingerprint) == (other.signs or other.fingerprint)
 
     def require(self, other: "ModelIdentity", artefact: str) -> None:
-        """Refuse to use `artefact`, which came from this model, with `other` weights."""
+        """Refuse to use `artefact`, which came from this model, with `other` weights.
+
+        Args:
+            other: The model at hand.
+            artefact: What came from this model, for the message.
+        """
         if not self.matches(other):
             raise ParascopeError(
                 f"{artefact} came from {self} and cannot be used with {other}. "
@@ -75,7 +84,12 @@ class ModelIdentity:
             )
 
     def require_same_edits(self, other: "ModelIdentity", artefact: str) -> None:
-        """Refuse to resume or add to `artefact` unless `other` has the same weights and provably the same edits."""
+        """Refuse to resume or add to `artefact` unless `other` has the same weights and provably the same edits.
+
+        Args:
+            other: The model at hand.
+            artefact: What came from this model, for the message.
+        """
         self.require(other, artefact)
         if self.edits != other.edits or self.edits == OPAQUE:
             raise ParascopeError(

@@ -22,9 +22,16 @@ _MARK_WIDTH = 16
 
 
 class Encoder(Protocol):
+    """What a probe needs of a text encoder: a `name` and `embed`. Embedder is one."""
+
     name: str
 
-    def embed(self, texts: Sequence[str]) -> Embeddings: ...
+    def embed(self, texts: Sequence[str]) -> Embeddings:
+        """A vector for each text.
+
+        Args:
+            texts: At least one.
+        """
 
 
 def mark_of(encoder: Encoder) -> list[float]:
@@ -43,9 +50,13 @@ def within_rounding(found: Float[Tensor, " width"], stored: Float[Tensor, " widt
 
 def context_features(acts: Activations, encoder: Encoder) -> Float[Tensor, "row input"]:
     """Embeddings of the prompt, of the last text before the row, and the mean over all the texts before it."""
-    contexts = [[own.prompt, *(earlier.text for earlier in own.paragraphs[:index])] for own, index in acts.sources]
+    contexts = [
+        [document.prompt, *(earlier.text for earlier in document.paragraphs[:index])]
+        for document, index in acts.sources
+    ]
     vectors = encoder.embed([text for texts in contexts for text in texts]).vectors
-    parts = [torch.stack([own[0], own[-1], own.mean(dim=0)]) for own in vectors.split(list(map(len, contexts)))]
+    by_row = vectors.split(list(map(len, contexts)))
+    parts = [torch.stack([context[0], context[-1], context.mean(dim=0)]) for context in by_row]
     return einops.rearrange(parts, "row part width -> row (part width)")
 
 
@@ -56,7 +67,7 @@ class ShardEmbeddings:
         self.name = encoder.name
         documents = corpus.shard(shard, sites=[]).documents.values()
         texts = list(
-            dict.fromkeys(text for own in documents for text in (own.prompt, *(p.text for p in own.paragraphs)))
+            dict.fromkeys(text for doc in documents for text in (doc.prompt, *(p.text for p in doc.paragraphs)))
         )
         path = corpus.folder / "embeddings" / f"{digest([encoder.name, texts])[:24]}.safetensors"
         self._places = {text: place for place, text in enumerate(texts)}

@@ -17,18 +17,20 @@ from ..hardware import pick_device
 from ..hooks.hook_points import SUBLAYER_OUTPUTS
 from .encoders import Encoder, ShardEmbeddings, context_features, mark_of
 from .probe import Origin, Probe, features_of
-from .solvers import PENALTIES, Chunk, Chunks, Normalised, Recipe, fit_adam, fit_ridge
+from .solvers import PENALTIES, Chunk, Chunks, NormalisedChunks, Recipe, fit_adam, fit_ridge
+
+Solver = Literal["ridge", "adam", "mlp"]
+_HIDDEN = 8192
 
 
 @dataclass(frozen=True)
-class Fitting:
-    solver: Literal["ridge", "adam", "mlp"] = "ridge"
+class FitConfig:
+    """The options of `fit_probe` that say how to fit."""
+
+    solver: Solver = "ridge"
     penalties: Sequence[float] = PENALTIES
-    """Those that 'ridge' tries."""
     recipe: Recipe | None = None
-    """For 'adam' and 'mlp'. By default the paper's."""
-    hidden: int = 8192
-    """The width of the 'mlp'."""
+    hidden: int = _HIDDEN
     device: str | torch.device | None = None
     seed: int = 0
 
@@ -39,16 +41,37 @@ class Fitting:
             )
 
 
-def fit_probe(corpus: Corpus, encoder: Encoder, *, sites: Sequence[str] | None = None, **settings: Any) -> Probe:
-    """Fit on the training documents. `settings` are the fields of `Fitting`, such as `solver`, `device` and `seed`.
+def fit_probe(
+    corpus: Corpus,
+    encoder: Encoder,
+    *,
+    sites: Sequence[str] | None = None,
+    solver: Solver = "ridge",
+    penalties: Sequence[float] = PENALTIES,
+    recipe: Recipe | None = None,
+    hidden: int = _HIDDEN,
+    device: str | torch.device | None = None,
+    seed: int = 0,
+) -> Probe:
+    """Fit a map from the activations at each training boundary to the embedding of the paragraph after it.
 
-    `sites` defaults to the corpus's attention and MLP outputs, or else to all that it holds. `sites=[]` fits the
-    context-only control.
+    Args:
+        corpus: Its training split is fitted, and its validation split chooses ridge's penalty.
+        encoder: Gives the embeddings.
+        sites: The hook points to read: by default the corpus's attention and MLP outputs, or else all that it holds.
+            An empty list fits the context-only control, which reads embeddings of the earlier text.
+        solver: 'ridge' or 'adam' for a linear map, or 'mlp' for one hidden layer.
+        penalties: Those that 'ridge' tries.
+        recipe: How 'adam' and 'mlp' train; by default as in the paper.
+        hidden: The width of the 'mlp'.
+        device: Where to fit; by default the best that there is.
+        seed: The seed of the solver.
     """
-    fitting, sites = Fitting(**settings), default_sites(corpus.sites) if sites is None else sites
+    config = FitConfig(solver, penalties, recipe, hidden, device, seed)
+    sites = default_sites(corpus.sites) if sites is None else sites
     train, validation = (corpus_chunks(corpus, split, encoder, sites) for split in ("train", "validation"))
     origin = origin_in(corpus, encoder, sites, truncated_texts=_embed_shards(corpus, encoder))
-    return fit_on_chunks(train, validation, origin, fitting)
+    return fit_on_chunks(train, validation, origin, config)
 
 
 def corpus_chunks(corpus: Corpus, split: Split, encoder: Encoder, sites: Sequence[str]) -> Chunks:
@@ -89,26 +112,24 @@ def _embed_shards(corpus: Corpus, encoder: Encoder) -> int:
     return int(processes.total(torch.tensor(truncated)))
 
 
-def fit_on_chunks(train: Chunks, validation: Chunks, origin: Origin, fitting: Fitting) -> Probe:
+def fit_on_chunks(train: Chunks, validation: Chunks, origin: Origin, config: FitConfig) -> Probe:
     """Several processes each take a share of ridge's chunks. Adam's steps follow one another, so each takes all."""
-    start, solver, seed = time.perf_counter(), fitting.solver, fitting.seed
-    probe = _with_normalisers(train, fitting.hidden if solver == "mlp" else None, origin).to(
-        pick_device(fitting.device)
-    )
-    held_out = Normalised(validation, probe)
+    start, solver, seed = time.perf_counter(), config.solver, config.seed
+    probe = _with_normalisers(train, config.hidden if solver == "mlp" else None, origin).to(pick_device(config.device))
+    held_out = NormalisedChunks(validation, probe)
     if solver == "ridge":
         is_shared = len(train) >= processes.count()  # a process with no chunk would not know the shapes
         weights, penalty = fit_ridge(
-            Normalised(processes.share(train) if is_shared else train, probe),
+            NormalisedChunks(processes.share(train) if is_shared else train, probe),
             lambda weights: _squared_error(lambda x: x @ weights, held_out),
-            fitting.penalties,
+            config.penalties,
             seed,
         )
         probe.network[0].weight.data = weights.contiguous()
         settings = {"penalty": penalty}
     else:
-        settings = asdict(recipe := fitting.recipe or Recipe())
-        fit_adam(probe.network, Normalised(train, probe), recipe, seed)
+        settings = asdict(recipe := config.recipe or Recipe())
+        fit_adam(probe.network, NormalisedChunks(train, probe), recipe, seed)
     measured = {
         "rows": probe.inputs.count,
         "seconds": processes.mean(time.perf_counter() - start),
@@ -120,12 +141,21 @@ def fit_on_chunks(train: Chunks, validation: Chunks, origin: Origin, fitting: Fi
 
 @torch.no_grad()
 def measure_probe(probe: Probe, corpus: Corpus, encoder: Encoder) -> dict[str, float]:
-    """On the test documents: squared error in z-scores, where the mean gets about 1, and cosine with the target."""
+    """Measure a probe on a corpus's test documents.
+
+    Args:
+        probe: The probe.
+        corpus: One whose test documents it was not trained on.
+        encoder: The one that it was fitted for.
+
+    Returns:
+        `test_error`, the squared error in z-scores, where guessing the mean gets about 1, and `test_cosine`.
+    """
     probe.require_testable_on(corpus)
     probe.require_encoder(encoder)
     chunks = corpus_chunks(corpus, "test", encoder, probe.sites)
-    cosines = [torch.cosine_similarity(probe(inputs).cpu(), targets) for inputs, targets in (own() for own in chunks)]
-    error = _squared_error(probe.network, Normalised(chunks, probe))
+    cosines = [torch.cosine_similarity(probe(inputs).cpu(), targets) for inputs, targets in (load() for load in chunks)]
+    error = _squared_error(probe.network, NormalisedChunks(chunks, probe))
     return {"test_error": error, "test_cosine": float(torch.cat(cosines).mean())}
 
 
@@ -141,7 +171,7 @@ def _with_normalisers(train: Chunks, hidden: int | None, origin: Origin) -> Prob
 
 
 @torch.no_grad()
-def _squared_error(network: Callable[[Tensor], Tensor], chunks: Normalised) -> float:
+def _squared_error(network: Callable[[Tensor], Tensor], chunks: NormalisedChunks) -> float:
     sums = [(float((network(inputs) - targets).square().sum()), targets.numel()) for inputs, targets in chunks]
     # Every process must come to the same choice of penalty, whatever its rounding.
     return processes.mean(sum(error for error, _ in sums) / sum(count for _, count in sums))

@@ -38,10 +38,10 @@ class Normaliser(nn.Module):
 
     def update(self, rows: Rows) -> None:
         batch = rows.cpu().double()
-        own_mean = einops.reduce(batch, "row width -> width", "mean")
-        own_squares = einops.reduce((batch - own_mean).square_(), "row width -> width", "sum")
-        shift, total = own_mean - self._mean, self.count + len(batch)
-        self._squares = self._squares + own_squares + shift.square() * self.count * len(batch) / total
+        batch_mean = einops.reduce(batch, "row width -> width", "mean")
+        batch_squares = einops.reduce((batch - batch_mean).square_(), "row width -> width", "sum")
+        shift, total = batch_mean - self._mean, self.count + len(batch)
+        self._squares = self._squares + batch_squares + shift.square() * self.count * len(batch) / total
         self._mean, self.count = self._mean + shift * len(batch) / total, total
         std = (self._squares / total).sqrt()
         self.mean.copy_(self._mean)
@@ -81,20 +81,39 @@ def make_network(inputs: int, outputs: int, hidden: int | None) -> nn.Sequential
 
 @dataclass(frozen=True)
 class Origin:
+    """What a probe was made from.
+
+    Args:
+        model: The model whose activations it reads.
+        sites: The hook points that it reads. The context-only probe has none.
+        encoder: The name of the encoder whose embeddings it predicts.
+        corpus: The digest of the corpus that it was fitted on.
+        held_out: That corpus's test share.
+        fit: The solver, its settings and what it measured.
+        encoder_mark: The start of one fixed text's embedding, which shows whether the encoder has changed.
+        seen_texts: A short hash of each text that it was fitted or validated on, between spaces.
+    """
+
     model: ModelIdentity
     sites: list[str]
-    """Empty for the context-only probe, which reads embeddings of the earlier text."""
     encoder: str
     corpus: str
     held_out: float
-    """The corpus's test share."""
     fit: dict[str, Any] = field(default_factory=dict)
-    """The solver, its settings and what it measured."""
     encoder_mark: list[float] | None = field(default=None, repr=False)
     seen_texts: str | None = field(default=None, repr=False)
 
 
 class Probe(nn.Module):
+    """A map from z-scored activations to a text encoder's embedding. `fit_probe` makes one.
+
+    Args:
+        inputs: The width of all its sites together.
+        outputs: The width of the embedding.
+        hidden: The width of its hidden layer, or None for a linear map.
+        origin: What it was made from.
+    """
+
     def __init__(self, inputs: int, outputs: int, hidden: int | None, origin: Origin) -> None:
         super().__init__()
         self.shape, self.origin = (inputs, outputs, hidden), origin
@@ -103,18 +122,29 @@ class Probe(nn.Module):
 
     @property
     def sites(self) -> list[str]:
+        """The hook points that it reads."""
         return self.origin.sites
 
     @property
     def cache_key(self) -> Any:
+        """All of the probe that a stored result depends on."""
         return [self.sites, self.state_dict()]
 
     def forward(self, features: Float[Tensor, "row input"]) -> Float[Tensor, "row output"]:
+        """The embedding for each row of features.
+
+        Args:
+            features: Each row's vectors at `sites`, end to end.
+        """
         return self.targets.invert(self.network(self.inputs(features)))
 
     @torch.no_grad()
     def predict(self, acts: Activations) -> Float[Tensor, "row output"]:
-        """The embedding of the paragraph that follows each row."""
+        """The embedding of the paragraph that follows each row.
+
+        Args:
+            acts: Activations of the probe's model, at its `sites`.
+        """
         if not self.sites:
             raise ParascopeError("This is a context-only probe, which reads no activations. Give it to ContextOnly.")
         self.origin.model.require(acts.model, "The probe")
@@ -122,6 +152,11 @@ class Probe(nn.Module):
         return self(features_of(acts, self.sites)).cpu()
 
     def require_testable_on(self, corpus: Corpus) -> None:
+        """Refuse a corpus of another model, or one whose test documents the probe may have been fitted on.
+
+        Args:
+            corpus: The corpus to test on.
+        """
         self.origin.model.require(corpus.model, "The probe")
         is_other = corpus.digest != self.origin.corpus
         corpus.require_unseen(self.origin.held_out, "The probe", self.origin.seen_texts if is_other else None)
@@ -131,6 +166,11 @@ class Probe(nn.Module):
             )
 
     def require_encoder(self, encoder: Encoder) -> None:
+        """Refuse any encoder but the one that the probe was fitted for, unchanged.
+
+        Args:
+            encoder: The encoder to use it with.
+        """
         if (name := encoder.name) != self.origin.encoder:
             raise ParascopeError(
                 f"The probe predicts embeddings of {self.origin.encoder}, not of {name}. Fit one for that encoder."
@@ -138,10 +178,20 @@ class Probe(nn.Module):
         require_unchanged(encoder, self.origin.encoder_mark, "The probe")
 
     def save(self, path: str | Path) -> None:
+        """Write the probe to one safetensors file.
+
+        Args:
+            path: A new file, or a probe to replace.
+        """
         FORMAT.save(path, self.state_dict(), {"shape": self.shape, "origin": asdict(self.origin)})
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
+        """Open a saved probe.
+
+        Args:
+            path: A file that `save` wrote.
+        """
         tensors, manifest = FORMAT.load(path)
         inputs, outputs, hidden = manifest["shape"]
         origin = manifest["origin"] | {"model": ModelIdentity(**manifest["origin"]["model"])}

@@ -33,13 +33,13 @@ Chunk = tuple[Float[Tensor, "row input"], Float[Tensor, "row output"]]
 Chunks = Sequence[Callable[[], Chunk]]
 
 
-class Normalised:
+class NormalisedChunks:
     """Chunks as the probe's network sees them. As many as fit stay in memory."""
 
     def __init__(self, chunks: Chunks, probe: Probe) -> None:
         self._chunks, self._probe = chunks, probe
         self._kept: dict[int, Chunk] = {}
-        self._room = free_bytes(probe.inputs.mean.device) // 4
+        self._bytes_left = free_bytes(probe.inputs.mean.device) // 4
 
     def __len__(self) -> int:
         return len(self._chunks)
@@ -49,8 +49,8 @@ class Normalised:
             return self._kept[index]
         inputs, targets = self._chunks[index]()
         chunk = self._probe.inputs(inputs), self._probe.targets(targets)
-        self._room -= chunk[0].nbytes + chunk[1].nbytes
-        if self._room >= 0:
+        self._bytes_left -= chunk[0].nbytes + chunk[1].nbytes
+        if self._bytes_left >= 0:
             self._kept[index] = chunk
         return chunk
 
@@ -66,7 +66,7 @@ def fit_ridge(
     `train` must be centred, and is iterated many times. Among several processes, it is this one's share.
     """
     with tqdm(desc="ridge", unit="pass", delay=1, leave=False) as bar:
-        problem = _Problem(train, seed, bar.update)
+        problem = _RidgeProblem(train, seed, bar.update)
         weights, best = torch.zeros_like(problem.target), None
         for penalty in sorted(penalties, reverse=True):
             weights = problem.solve(penalty, weights, _SEARCH_TOLERANCE)
@@ -79,7 +79,7 @@ def fit_ridge(
         return problem.solve(penalty, weights, _FINAL_TOLERANCE), penalty
 
 
-class _Problem:
+class _RidgeProblem:
     def __init__(self, train: Batches, seed: int, on_pass: Callable[[], object]) -> None:
         self._train, self._on_pass = train, on_pass
         self.target = self._mean_product(lambda inputs, targets: targets)
@@ -141,31 +141,40 @@ def _ratio(top: Float[Tensor, " output"], bottom: Float[Tensor, " output"]) -> F
 
 @dataclass(frozen=True)
 class Recipe:
+    """How Adam trains a probe. The defaults are the paper's.
+
+    Args:
+        epochs: Passes over the training rows.
+        batch_size: Rows in a step.
+        rate: The learning rate in the first epoch.
+        decay: What the rate is multiplied by after each epoch.
+        weight_decay: Adam's weight decay.
+    """
+
     epochs: int = 10
     batch_size: int = 1024
     rate: float = 2e-5
     decay: float = 0.8
-    """What the rate is multiplied by after each epoch."""
     weight_decay: float = 1e-7
 
 
-def fit_adam(network: nn.Module, train: Normalised, recipe: Recipe, seed: int = 0) -> None:
+def fit_adam(network: nn.Module, train: NormalisedChunks, recipe: Recipe, seed: int = 0) -> None:
     generator = torch.Generator().manual_seed(seed)
     for layer in network.modules():
         if isinstance(layer, LinearMap):
             layer.randomise(generator)
     optimiser = torch.optim.Adam(network.parameters(), recipe.rate, weight_decay=recipe.weight_decay, fused=True)
-    schedule = torch.optim.lr_scheduler.ExponentialLR(optimiser, recipe.decay)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimiser, recipe.decay)
     for _ in trange(recipe.epochs, desc="Adam", unit="epoch", delay=1, leave=False):
         for inputs, targets in _shuffled_batches(train, recipe.batch_size, generator):
             with torch.enable_grad():
                 nn.functional.mse_loss(network(inputs), targets).backward()
             optimiser.step()
             optimiser.zero_grad()
-        schedule.step()
+        scheduler.step()
 
 
-def _shuffled_batches(train: Normalised, size: int, generator: torch.Generator) -> Iterator[list[Tensor]]:
+def _shuffled_batches(train: NormalisedChunks, size: int, generator: torch.Generator) -> Iterator[list[Tensor]]:
     """Shuffle the chunks, and each chunk together with what the last one left over."""
     rest: list[Tensor] = []
     for index in torch.randperm(len(train), generator=generator).tolist():

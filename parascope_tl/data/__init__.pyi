@@ -1,0 +1,11 @@
+from .chat import ChatModel as ChatModel
+from .chat import LocalChat as LocalChat
+from .chat import ServerChat as ServerChat
+from .corpus import Corpus as Corpus
+from .corpus_writer import write_corpus as write_corpus
+from .prompts import prompts_from_passages as prompts_from_passages
+from .prompts import read_prompts as read_prompts
+from .prompts import read_texts as read_texts
+from .prompts import stream_passages as stream_passages
+from .writing_prompts import builtin_prompts as builtin_prompts
+from .writing_prompts import prompts_for_splits as prompts_for_splits
