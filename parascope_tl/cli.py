@@ -71,7 +71,8 @@ def _carry_out(options: Command) -> None:
         from . import processes
         from .hardware import reuse_freed_memory
 
-        importlib.import_module("parascope_tl.scope")
+        for module in (".commands._output", ".decoders.trained"):  # between them they import every heavy library
+            importlib.import_module(module, __package__)
 
     reuse_freed_memory()
     with processes.together(getattr(options, "device", None)), ExitStack() as stack:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 import os
 import re
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, Field, dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 import tyro
 
 from .. import defaults
-from ..errors import ParascopeError
+from ..errors import ParascopeError, require_positive
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -62,13 +63,10 @@ class Command(ABC):
 
     def check(self) -> None:
         """Refuse bad options before anything is loaded or written. An override calls `super().check()` too."""
-        for name in ("seed", "temperature"):
-            if not (value := getattr(self, name, 0)) >= 0:
-                raise ParascopeError(f"--{name} must be 0 or more, not {value}.")
         for field in fields(self):
-            # Python keeps the bytes of an argument that is not UTF-8 as lone surrogates, which no tokenizer takes.
-            if re.search("[\ud800-\udfff]", json.dumps(getattr(self, field.name), default=str, ensure_ascii=False)):
-                raise ParascopeError(f"The value of {field.name} is not valid text. Give it in UTF-8.")
+            for value in _items(getattr(self, field.name)):
+                if fault := _fault_of(field, value):
+                    raise ParascopeError(f"--{field.name.replace('_', '-')} must be {fault}, not {value!r:.60}.")
 
     def outputs(self) -> Outputs:
         """Each path that the command writes, with its kind. By default --out, if there is one, is a JSON Lines file."""
@@ -76,10 +74,13 @@ class Command(ABC):
         return {out: "table", cache_beside(out): "folder"} if out else {}
 
     def inputs(self, without: Collection[str] = ()) -> list[Path]:
-        """Every file or folder that an option names, other than --out and the options in `without`."""
+        """Every file or folder that an option other than --out names.
+
+        Args:
+            without: Further options to leave out.
+        """
         names = [field.name for field in fields(self) if "Literal" not in str(field.type)]
-        values = [getattr(self, name) for name in names if name not in ("out", *without)]
-        items = [item for value in values for item in (value if isinstance(value, tuple) else [value])]
+        items = [item for name in names if name not in ("out", *without) for item in _items(getattr(self, name))]
         return [Path(item) for item in items if isinstance(item, str | Path) and os.path.exists(item)]
 
     def execute(self) -> None:
@@ -116,14 +117,24 @@ class Loading(Computing):
     """Run code that comes with a model."""
 
     def load_scope(self, model: str, boundary: str | BoundaryRule = "paragraph") -> Scope:
-        """Load a model with the command's device, type and other loading options."""
+        """Load a model with the command's device, type and other loading options.
+
+        Args:
+            model: A Hugging Face name or a folder.
+            boundary: The rule that cuts texts into paragraphs.
+        """
         from ..scope import Scope
 
         chosen = {name: getattr(self, name) for name in ("device", "dtype", "device_map", "trust_remote_code")}
         return Scope.load(model, boundary=boundary, **chosen)
 
     def open_autoencoder(self, name: str, scope: Scope | None = None) -> Autoencoder:
-        """Load an autoencoder's folder, or `sonar`. It shares the weights of `scope` if it writes with that model."""
+        """Load an autoencoder with the command's loading options.
+
+        Args:
+            name: Its folder, or `sonar`.
+            scope: A loaded model, whose weights the autoencoder shares if it writes with that model.
+        """
         from ..decoders.trained import load_autoencoder
 
         return load_autoencoder(name, scope, self.device, dtype=self.dtype, trust_remote_code=self.trust_remote_code)
@@ -143,7 +154,11 @@ class Studying(Loading, Seeded):
         self.sampling_settings()
 
     def uses_template(self, scope: Scope) -> bool:
-        """Whether prompts for this model go through a chat template. A base model has none."""
+        """Whether prompts go through a chat template. A base model has none.
+
+        Args:
+            scope: The model.
+        """
         return self.chat and bool(scope.tokenizer.chat_template)
 
     def sampling_settings(self) -> dict[str, Any]:
@@ -178,6 +193,7 @@ class Chatting(Loading):
 
         super().check()
         require_safe_server(self.server, self.key_variable)
+        require_positive(concurrency=self.concurrency)
 
     def load_chat(self, model: str, cache: Path) -> ChatModel:
         """The chat model of this name, on --server or else loaded here. Its replies are kept in `cache`."""
@@ -212,7 +228,8 @@ class Reporting(Loading):
     """Options that a second run into the same folder may set differently."""
 
     @abstractmethod
-    def run(self) -> Results: ...
+    def run(self) -> Results:
+        """Do the work. Import heavy libraries in here, and write any further file under `self.folder`."""
 
     @property
     def folder(self) -> Path:
@@ -273,6 +290,24 @@ def print_table(table: pd.DataFrame) -> None:
 def cache_beside(output: Path) -> Path:
     """Where a command whose output is one file keeps its finished work."""
     return output.parent / ".cache"
+
+
+def _items(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
+
+
+def _fault_of(field: Field[Any], value: Any) -> str | None:
+    """What a value that no command can use should have been."""
+    if field.name in ("seed", "temperature") and not value >= 0:
+        return "0 or more"
+    if isinstance(value, int | float) and field.name != "seed" and not abs(value) <= sys.maxsize:
+        return "a finite number of ordinary size"
+    if value == "" and isinstance(field.default, str) and field.default:
+        return "filled in"  # as a shell variable that is not set would leave it
+    # Python keeps the bytes of an argument that is not UTF-8 as lone surrogates, which no tokenizer takes.
+    return (
+        "valid UTF-8 text" if re.search("[\ud800-\udfff]", json.dumps(value, default=str, ensure_ascii=False)) else None
+    )
 
 
 def _as_json(value: Any) -> Any:

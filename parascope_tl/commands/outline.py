@@ -24,6 +24,8 @@ _EXAMPLES = 3
 class Outline(FromTrained, Chatting):
     """Predict a whole document's outline from the prompt's last token. Run it again to resume."""
 
+    model: str = ""
+    """Used only by --quick without --trained, as the model of the small folder that it makes."""
     outliner: str = defaults.MODEL
     """The chat model whose outlines are the truth."""
     second_outliner: str = defaults.MEDIUM_MODEL

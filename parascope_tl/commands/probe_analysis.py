@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 class ProbeAnalysis(FromTrained):
     """Which layers the probe weighs, and how methods and scores agree in ranking paragraphs."""
 
+    model: str = ""
+    """Used only by --quick without --trained, as the model of the small folder that it makes."""
     scores: Path | None = None
     """Scored decodings. By default the samples.jsonl in --trained."""
 
