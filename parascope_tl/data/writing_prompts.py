@@ -29,7 +29,7 @@ _SHARES: dict[Split, float] = {
 _HELD_OUT: dict[int, Split] = {0: "test", 2: "validation", 5: "test"}
 
 
-def builtin_prompts(count: int, seed: int = 0, split: Split | None = None) -> Iterator[str]:
+def builtin_prompts(count: int, seed: int = 0, split: Split | None = None, *, chat: bool = True) -> Iterator[str]:
     """Prompts that are listed and ordinary in turn. A longer list with the same seed starts with the shorter one.
 
     In a corpus with the default shares, no topic is in two splits.
@@ -38,8 +38,9 @@ def builtin_prompts(count: int, seed: int = 0, split: Split | None = None) -> It
         count: How many prompts.
         seed: Chooses the prompts.
         split: Give only prompts that such a corpus puts in this split. By default, all three in their shares.
+        chat: If False, give titles for a base model to write under, since it follows no request.
     """
-    streams = {name: _prompts_of(name, seed) for name in _SHARES}
+    streams = {name: _prompts_of(name, seed, chat) for name in _SHARES}
     rng = random.Random(seed)
     for _ in range(count):
         yield next(streams[split or rng.choices(list(_SHARES), list(_SHARES.values()))[0]])
@@ -88,11 +89,11 @@ def _parts() -> dict[str, Any]:
     return tomllib.loads(files(__package__).joinpath("writing_prompts.toml").read_text(encoding="utf-8"))
 
 
-def _prompts_of(split: Split, seed: int) -> Iterator[str]:
+def _prompts_of(split: Split, seed: int, chat: bool = True) -> Iterator[str]:
     """A corpus splits by a hash of the prompt, so prompts are drawn until the hash agrees with their topics."""
     rng, domains = random.Random(f"{split} {seed}"), topics_of(split)
     for number in counter():
-        draw = _ordinary if number % 2 else _listed
+        draw = (_ordinary if number % 2 else _listed) if chat else _title
         while split_of_key(prompt := draw(rng, domains), TEST_SHARE, VALIDATION_SHARE) != split:
             pass
         yield prompt
@@ -102,6 +103,12 @@ def _ordinary(rng: random.Random, domains: list[list[str]]) -> str:
     parts = _parts()
     topic = rng.choice(parts["angles"]).format(rng.choice(rng.choice(domains)))
     return rng.choice(parts["requests"]).format(topic) + rng.choice(parts["endings"])
+
+
+def _title(rng: random.Random, domains: list[list[str]]) -> str:
+    parts = _parts()
+    topic = rng.choice(parts["angles"]).format(rng.choice(rng.choice(domains)))
+    return f"An introduction to {topic}{rng.choice(parts['audiences'])}\n"
 
 
 def _listed(rng: random.Random, domains: list[list[str]]) -> str:
