@@ -30,8 +30,7 @@ class AutoencoderSettings(Loading, Seeded):
 
     def make_autoencoder(self, corpus: Corpus, folder: Path) -> LoraAutoencoder:
         """Train the autoencoder in `folder`, or resume it there."""
-        from ..decoders.lora_autoencoder import Design, train_autoencoder
-        from ..decoders.oracle_training import TRAINING
+        from ..decoders.lora_autoencoder import TRAINING, Design, train_autoencoder
         from ..oracle.trainer import final_loss
         from ..scoring.cosine import Embedder
 
