@@ -67,7 +67,7 @@ class ReadsOneSite(pt.Decoder):
 
 def test_the_scrub_finds_a_known_depth(llama, embedder):
     scrub = pt.layer_scrub(llama, [PAIR], decoder=ReadsOneSite(llama), embedder=embedder, samples=3)
-    assert list(scrub.switches.switch) == [depth_of("blocks.1.hook_resid_post") + 1] * 2
+    assert list(scrub.switches.lost) == list(scrub.switches.gained) == [depth_of("blocks.1.hook_resid_post") + 1] * 2
     curve = scrub.curve.query("direction == 'A below' and reference == 'A'")
     assert list(curve.depth) == [0, 1, 2, 3, 4]
     assert list(curve.best > 0.9999) == [False, False, False, True, True]
@@ -78,7 +78,7 @@ def test_no_switch_is_reported_when_the_ends_do_not_differ():
     samples = pd.DataFrame(
         {"pair": 0, "direction": "A below", "depth": [0, 1, 2, 3] * 10, "cosine_a": noise[0], "cosine_b": noise[1]}
     )
-    assert Scrub([PAIR], [], samples).switches.switch.isna().all()
+    assert Scrub([PAIR], [], samples).switches[["lost", "gained"]].isna().all(axis=None)
 
 
 def test_on_real_weights_continuation_beats_first_token_which_beats_blind(smol):

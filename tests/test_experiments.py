@@ -354,21 +354,27 @@ def scrub_of(lower, upper, samples=12, noise=0.0, seed=0, step=1):
     return Scrub([SHORT_PAIR], [], table)
 
 
-def test_the_switch_does_not_jump_along_a_plateau():
-    lower, upper = [0.0] * 18 + [0.15] * 7 + [0.45], [0.5] * 18 + [0.15] * 7 + [0.0]
-    found = pd.concat(scrub_of(lower, upper, noise=0.1, seed=seed).switches for seed in range(40))
-    assert found.switch.std() < 1
-    exact = scrub_of(lower, upper).switches.iloc[0]
-    assert (exact.lost, exact.gained) == pytest.approx((18 * 0.7 + 25 * 0.3, 18 / 3 + 25 * 2 / 3))
-    assert ((found.switch_low < exact.switch) & (exact.switch < found.switch_high)).mean() >= 0.85
+def test_the_depths_do_not_jump_where_the_curves_run_level():
+    lower, upper = [0.0] * 18 + [0.2] * 7 + [0.45], [0.5] * 18 + [0.2] * 7 + [0.0]
+    found = pd.concat(scrub_of(lower, upper, noise=0.1, seed=seed).switches for seed in range(20))
+    assert set(found.lost) == set(found.gained) == {18}
 
 
-def test_a_change_between_visited_depths_is_put_between_them():
-    assert scrub_of([0] * 6 + [1] * 4, [1] * 6 + [0] * 4, step=3).switches.switch[0] == 5  # at 4, 5 or 6
+def test_the_step_is_the_least_squares_one():
+    for curve in np.random.default_rng(0).normal(np.linspace(0, 6, 9), size=(10, 9)):
+        errors = [cut * curve[:cut].var() + (9 - cut) * curve[cut:].var() for cut in range(1, 9)]
+        assert scrub_of(curve, -curve).switches.gained[0] == 1 + np.argmin(errors)
+
+
+def test_the_interval_covers_skipped_depths_and_a_second_step_as_good():
+    skipped = scrub_of([0] * 5 + [1] * 5, [1] * 5 + [0] * 5, step=3).switches.iloc[0]
+    assert (skipped.lost, skipped.lost_low, skipped.lost_high) == (6, 4, 6)
+    tied = scrub_of([0] * 3 + [1] * 3 + [2] * 3, [0] * 9, noise=0.1).switches.iloc[0]
+    assert (tied.gained_low, tied.gained_high) == (3, 6)
 
 
 def test_a_missing_switch_has_a_reason():
     one_sided = scrub_of([0, 0, 1], [0.1] * 3)
-    assert list(one_sided.switches.iloc[0][["lost", "gained", "switch"]].isna()) == [True, False, True]
+    assert list(one_sided.switches.iloc[0][["lost", "gained"]].isna()) == [True, False]
     assert "does not read 'jazz'" in repr(one_sided)
     assert "more samples" in repr(scrub_of([0, 0, 1], [1, 0, 0], samples=1))

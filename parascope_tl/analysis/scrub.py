@@ -27,7 +27,7 @@ from .topic_pairs import TopicPair, as_pairs, write_pairs
 # A direction is named by the donor that gives the depths below K.
 _DIRECTIONS = {"A below": (0, 1), "B below": (1, 0)}
 _SCORES = ("cosine_a", "cosine_b")
-_CHANGES = {"lost": "upper topic lost at", "gained": "lower topic gained at", "switch": "switch"}
+_CHANGES = {"lost": "upper topic lost at", "gained": "lower topic gained at"}
 
 
 def depth_of(site: str) -> int:
@@ -71,9 +71,8 @@ class Scrub:
     def switches(self) -> pd.DataFrame:
         """For each pair and direction, the depths at which the topic changes, each with its 95% interval.
 
-        `lost` is the mean depth at which the cosine with the upper donor's paragraph falls, `gained` the one at
-        which the lower donor's rises, and `switch` the one at which their difference changes. Where one is missing,
-        `reason` says why.
+        `lost` is the K from which the cosine with the upper donor's paragraph is low, and `gained` the K from which
+        the lower donor's is high. Each is where one step fits its curve best. Where one is missing, `reason` says why.
         """
         return pd.DataFrame(
             {
@@ -94,7 +93,7 @@ class Scrub:
         shown = pd.DataFrame(topics, columns=["below K", "from K up"])
         for name, title in _CHANGES.items():
             shown[title] = with_intervals(
-                table[_ends(name)].set_axis(["mean", "low", "high"], axis="columns"), digits=1
+                table[_ends(name)].set_axis(["mean", "low", "high"], axis="columns"), digits=0
             )
         return shown.assign(reason=table.reason) if table.reason.any() else shown
 
@@ -108,7 +107,7 @@ class Scrub:
         is_lower = curve.direction.str[0] == curve.reference
         for mark, gained, lost in zip(_ends("mark"), _ends("gained"), _ends("lost"), strict=True):
             curve[mark] = curve[gained].where(is_lower, curve[lost])
-        curve["mark_label"] = is_lower.map({True: "gained at ", False: "lost at "}) + curve.mark.map("{:.1f}".format)
+        curve["mark_label"] = is_lower.map({True: "gained at ", False: "lost at "}) + curve.mark.map("{:g}".format)
         curve["panel"] = [self._describe(row.pair, row.direction) for row in curve.itertuples()]
         return plots.curves(curve, "depth", "topic", "panel", "depth K", "cosine with the true paragraph", ax=ax)
 
@@ -146,7 +145,7 @@ def _ends(name: str) -> list[str]:
 
 def _changes(run: pd.DataFrame, direction: str, lower_topic: str, upper_topic: str) -> dict[str, Any]:
     lower, upper = (run[_SCORES[side]] for side in _DIRECTIONS[direction])
-    lost, gained, switch = (rise_interval(curve, run.depth) for curve in (-upper, lower, lower - upper))
+    lost, gained = rise_interval(-upper, run.depth), rise_interval(lower, run.depth)
     unread = [repr(topic) for topic, change in ((lower_topic, gained), (upper_topic, lost)) if np.isnan(change.mean)]
     if run.groupby("depth").size().min() < 2:
         reason = "One sample of each hybrid gives no interval. Take more samples."
@@ -157,7 +156,7 @@ def _changes(run: pd.DataFrame, direction: str, lower_topic: str, upper_topic: s
         )
     else:
         reason = ""
-    changes = {"lost": lost, "gained": gained, "switch": (np.nan,) * 3 if reason else switch}
+    changes = {"lost": lost, "gained": gained}
     columns = {end: value for name, change in changes.items() for end, value in zip(_ends(name), change, strict=True)}
     return columns | {"reason": reason}
 

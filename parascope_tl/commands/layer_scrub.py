@@ -89,8 +89,8 @@ def describe_scrub(report: Report, scrub: Scrub) -> None:
     report.figure("scrub", scrub.plot(), "Cosine of the decoded text with each document's true second paragraph.")
     report.table(scrub.summary)
     report.text(
-        "A topic is lost or gained at the mean depth of its curve's fall or rise, and the switch is that depth for "
-        "the difference between the curves. Brackets hold 95% intervals that resample the decodings. "
+        "A topic is lost or gained at the K where one step fits its curve best. A curve may have further steps, so "
+        "read the plot too. Brackets hold 95% intervals that resample the decodings. "
         f"The embedder cut short {int(scrub.samples.truncated.sum())} of {len(scrub.samples)} comparisons."
     )
     report.section("Samples by depth", "Blue text is nearer topic A's paragraph, and red is nearer topic B's.")

@@ -77,24 +77,27 @@ def tau_interval(first: ArrayLike, second: ArrayLike, groups: ArrayLike, seed: i
 
 
 def rise_interval(values: ArrayLike, places: ArrayLike, seed: int = 0) -> Interval:
-    """The whole-numbered place at which a curve rises, on average, and its interval over resampled values.
+    """The whole-numbered place from which a curve is high, and its interval over resampled values.
 
-    Each step counts by its height, so a curve with a plateau gets a place between its two steps, where a threshold
-    would jump from one to the other. It is NaN unless the last place's mean is above the first's by their interval.
+    That is where one step up fits the curve best, so every place bears on it, and no threshold. It is NaN unless the
+    last place's mean is above the first's by their interval.
     """
     parts = dict(list(pd.Series(np.asarray(values, dtype=float)).groupby(np.asarray(places))))
     rng, visited = np.random.default_rng(seed), np.array(list(parts))
     draws = np.column_stack([rng.choice(part, (_RESAMPLES, len(part))).mean(axis=1) for part in parts.values()])
     if min(map(len, parts.values())) < 2 or not np.quantile(draws[:, -1] - draws[:, 0], 0.025) > 1e-6:
         return Interval(np.nan, np.nan, np.nan)
-    middles = (visited[:-1] + 1 + visited[1:]) / 2  # a step between two visited places may be at any after the first
+    low, high = np.quantile(_last_before_step(draws), [0.025, 0.975], method="nearest")
+    last = _last_before_step(np.array([part.mean() for part in parts.values()]))
+    # A step between two visited places may be at any place after the first.
+    return Interval(float(visited[last + 1]), float(visited[min(low, last)] + 1), float(visited[max(high, last) + 1]))
 
-    def place(means: np.ndarray) -> np.ndarray:
-        rise = np.maximum(means[..., -1] - means[..., 0], 1e-9)
-        return np.clip(np.diff(means) @ middles / rise, middles[0], middles[-1])
 
-    low, high = np.quantile(place(draws), [0.025, 0.975])
-    return Interval(float(place(np.array([part.mean() for part in parts.values()]))), float(low), float(high))
+def _last_before_step(curves: np.ndarray) -> np.ndarray:
+    """By least squares, along the last axis."""
+    before = np.arange(1, curves.shape[-1])
+    shortfall = np.cumsum(curves.mean(axis=-1, keepdims=True) - curves, axis=-1)[..., :-1]
+    return np.argmax(shortfall / np.sqrt(before * before[::-1]), axis=-1)
 
 
 def summarise(table: pd.DataFrame, value: str, by: Sequence[str], groups: str | None = None) -> pd.DataFrame:
