@@ -267,6 +267,7 @@ def test_a_base_model_writes_and_reads_a_corpus_with_no_flag(base_model, tmp_pat
     for folder, flag in [("written", []), ("told", ["--no-chat"])]:
         main(["corpus", "--model", base_model, "--documents", "2", "--document-tokens", "4", "--out", folder, *flag])
     assert list(pt.Corpus("written").documents()) == list(pt.Corpus("told").documents())
+    assert all(document.prompt.startswith("An introduction to") for document in pt.Corpus("written").documents())
 
 
 NEW_EXPERIMENT = '''

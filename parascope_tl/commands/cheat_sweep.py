@@ -56,7 +56,8 @@ class CheatSweep(Decoding, Experiment):
             decoders.append(AutoDecoded(trained.autoencoder(scope)))
             acts = held_out_rows(scope, trained.corpus, decoders, self.documents)
         else:
-            prompts, chat = list(builtin_prompts(self.documents, self.seed)), self.uses_template(scope)
+            chat = self.uses_template(scope)
+            prompts = list(builtin_prompts(self.documents, self.seed, chat=chat))
             writing = sampling | {"max_tokens": self.document_tokens}
             acts = scope.write_and_capture(prompts, decoder.sites, chat=chat, **writing)[1]
         curve = cheat_sweep(scope, acts, self.cheats, decoders=decoders, embedder=embedder, **sampling)

@@ -86,6 +86,8 @@ class CorpusSettings(PromptSettings, Studying):
             return source if isinstance(source, str) else (set_apart(source[0], chat), source[1])
 
         chat = self.uses_template(scope)
+        if not (chat or self.texts or self.prompts or self.writer):
+            sources = _Rereadable(lambda: self.builtin_prompts(chat=False))
         sites = scope.sites(self.sites) if self.sites else probe_sites(scope.hook_points)
         return write_corpus(
             scope,

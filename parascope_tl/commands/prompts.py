@@ -43,13 +43,18 @@ class PromptSettings(Chatting, Seeded):
     def make_prompts(self, cache: Path) -> Iterator[str]:
         """The prompts of --prompts, of --writer, whose replies are kept in `cache`, or else the built-in ones."""
         from ..data.prompts import read_prompts
-        from ..data.writing_prompts import builtin_prompts
 
         if self.prompts:
             return islice(read_prompts(self.prompts), self.documents)
         if self.writer:
             return self._written_prompts(self.writer, cache)
-        return builtin_prompts(self.documents or _DOCUMENTS, self.seed)
+        return self.builtin_prompts()
+
+    def builtin_prompts(self, chat: bool = True) -> Iterator[str]:
+        """Requests for a chat model, or else titles for a base model to write under."""
+        from ..data.writing_prompts import builtin_prompts
+
+        return builtin_prompts(self.documents or _DOCUMENTS, self.seed, chat=chat)
 
     def _written_prompts(self, writer: str, cache: Path) -> Iterator[str]:
         from ..data.prompts import prompts_from_passages, read_texts, stream_passages
