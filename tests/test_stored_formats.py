@@ -12,10 +12,13 @@ from safetensors.torch import load_file, save_file
 
 import parascope_tl as pt
 from parascope_tl.cli import main
+from parascope_tl.decoders import oracle as paragraph_oracle
 from parascope_tl.decoders.lora_autoencoder import Design, LoraAutoencoder, train_autoencoder
 from parascope_tl.decoders.oracle import OracleParaScope
 from parascope_tl.files.cache import Cache
+from parascope_tl.oracle import config as oracle_config
 from parascope_tl.oracle.adapter import Adapter
+from parascope_tl.oracle.jobs import training_job
 from parascope_tl.oracle.trainer import Example, Training, train
 from parascope_tl.probes.encoders import ShardEmbeddings
 
@@ -45,6 +48,37 @@ def test_the_probe_the_autoencoder_and_stored_embeddings(model):
     encoder.embed = lambda texts: embedded.extend(texts) or embed(texts)
     assert_close(ShardEmbeddings(corpus, 0, encoder).embed(["0 sea"]).vectors, embed(["0 sea"]).vectors)
     assert len(embedded) == 1  # the check that the encoder is still the same
+
+
+def test_a_corpus_gains_hashes_on_a_rerun_and_stays_the_one_that_was_trained_on(model):
+    before, shard = pt.Corpus("corpus"), Path("corpus/shard-00000.safetensors")
+    texts, written = [(document.prompt, document.text) for document in before.documents()], shard.stat().st_mtime_ns
+    after = pt.write_corpus(model, texts, "corpus", test=0.3, validation=0.3)
+    assert after.digest == before.digest == pt.Probe.load("probe.safetensors").origin.corpus
+    assert shard.stat().st_mtime_ns == written
+    assert list(map(after.split_of, after.documents())) == list(map(before.split_of, before.documents()))
+    shard.write_bytes(shard.read_bytes()[:-8] + bytes(8))
+    with pytest.raises(pt.ParascopeError, match="is damaged"):
+        pt.Corpus("corpus").shard(0)
+
+
+def test_a_corpus_keeps_its_held_out_documents_and_leaves_out_their_copies(model, caplog):
+    corpus = pt.Corpus("corpus")
+    assert [document.prompt for document in corpus.documents("test")] == ["2 sea", "2 trucks"]
+    assert not list(corpus.documents("train"))  # each of its three texts is also held out
+    pt.Probe.load("probe.safetensors").require_testable_on(corpus)
+    assert "may have seen test texts" in caplog.text
+
+
+def test_a_finished_training_run_is_recognised_and_another_model_is_not(model, folder_of):
+    for name, layout in [("oracle", oracle_config.LAYOUT), ("paragraph-oracle", paragraph_oracle.LAYOUT)]:
+        settings = layout.format.load_manifest(Path(name, "job.json"))
+        settings = {key: value for key, value in settings.items() if key not in ("model", "probe_and_autoencoder")}
+        with training_job(Path(name), layout, model, settings) as checkpoint:
+            assert checkpoint is None
+    other = pt.Scope.load(folder_of("llama", seed=1), device="cpu")
+    with pytest.raises(pt.ParascopeError, match="cannot be used with"):
+        train_autoencoder(pt.Corpus("corpus"), "autoencoder", other, pt.Embedder("encoder", "cpu"))
 
 
 def test_a_checkpoint_resumes(model):

@@ -133,6 +133,11 @@ class Corpus:
         """
         return self._split_rule.split_of(document)
 
+    @property
+    def leaves_out_documents(self) -> bool:
+        """Whether `split_of` is None for any document."""
+        return self._split_rule.by == "prompt" and bool(self._split_rule.exceptions)
+
     def require_unseen(self, held_out: float, artefact: str, seen_texts: str | None = None) -> None:
         """Refuse to test here something that may have been trained on this corpus's test documents.
 

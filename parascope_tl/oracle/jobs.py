@@ -49,15 +49,13 @@ def training_job(
 def require_same_job(folder: Path, stored: dict[str, Any], job: dict[str, Any]) -> None:
     """Refuse to resume `stored` as `job`. In each, `model` holds the fields of a ModelIdentity."""
     stored, job = dict(stored), json.loads(json.dumps(job))
-    model = stored.pop("model")
-    if isinstance(model, str):  # version 1, whose text ends in the fingerprint, and which hashed no content
-        model = {
-            "name": "a model",
-            "revision": None,
-            "processing": "unprocessed",
-            "fingerprint": model.strip(")")[-12:],
-        }
+    before, model = stored.pop("model", None), ModelIdentity(**job.pop("model"))
+    if isinstance(before, dict):
+        trained_on = ModelIdentity(**before)
+    else:  # version 1, which hashed no content, and gave a text that ends in the fingerprint or left it to the corpus
+        fingerprint = before.strip(")")[-12:] if before else model.signs
+        trained_on = ModelIdentity("a model", None, model.processing, str(fingerprint))
         stored.pop("probe_and_autoencoder", None)
         job.pop("made_from", None)
-    ModelIdentity(**model).require_same_edits(ModelIdentity(**job.pop("model")), f"The training run in {folder}")
+    trained_on.require_same_edits(model, f"The training run in {folder}")
     require_same_settings(folder, stored, job)

@@ -160,9 +160,10 @@ class Probe(nn.Module):
         self.origin.model.require(corpus.model, "The probe")
         is_other = corpus.digest != self.origin.corpus
         corpus.require_unseen(self.origin.held_out, "The probe", self.origin.seen_texts if is_other else None)
-        if is_other and self.origin.seen_texts is None and corpus.settings.get("split_by") == "text":
+        if self.origin.seen_texts is None and (is_other or corpus.leaves_out_documents):
             logging.getLogger(__name__).warning(
-                "The probe has no record of its training texts. If %s shares any, fit it again there.", corpus.folder
+                "The probe has no record of its training texts, and may have seen test texts of %s. Fit it again.",
+                corpus.folder,
             )
 
     def require_encoder(self, encoder: Encoder) -> None:
