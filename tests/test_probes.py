@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import parascope_tl as pt
 from parascope_tl.probes import solvers
+from parascope_tl.probes.encoders import ShardEmbeddings
 from parascope_tl.probes.fitting import measure_probe
 from parascope_tl.probes.probe import Normaliser, features_of
 from parascope_tl.probes.solvers import Recipe, _shuffled_batches, fit_ridge
@@ -126,3 +127,10 @@ def test_an_encoder_that_changes_under_its_name(corpus, embedder):
     torch.testing.assert_close(after.predict(acts), -before.predict(acts))
     with pytest.raises(pt.ParascopeError, match="before the encoder my-encoder changed"):
         pt.TAE(before, SimpleNamespace(encoder=encoder(-1)))
+
+
+def test_stored_embeddings_are_not_used_after_the_least_change_to_the_encoder(llama, embedder, tmp_path):
+    corpus, changed = pt.write_corpus(llama, [("A", "One.\n\nTwo.")], tmp_path), pt.Embedder(embedder.name, "cpu")
+    ShardEmbeddings(corpus, 0, embedder)
+    next(changed.model.parameters()).data *= 1.003
+    assert torch.equal(ShardEmbeddings(corpus, 0, changed).all.vectors, changed.embed(["A", "One.", "Two."]).vectors)

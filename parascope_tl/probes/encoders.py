@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from typing import Protocol
+from weakref import WeakKeyDictionary
 
 import einops
 import torch
@@ -60,6 +61,16 @@ def context_features(acts: Activations, encoder: Encoder) -> Float[Tensor, "row 
     return einops.rearrange(parts, "row part width -> row (part width)")
 
 
+_hashes: WeakKeyDictionary[Encoder, str] = WeakKeyDictionary()
+
+
+def _hash_once(encoder: Encoder) -> str | None:
+    """Every shard asks for it, on every pass."""
+    if not hasattr(type(encoder), "cache_key"):
+        return None
+    return _hashes.get(encoder) or _hashes.setdefault(encoder, digest(encoder)[:16])
+
+
 class ShardEmbeddings:
     """An encoder for one shard's prompts and paragraphs. They are embedded once, and kept beside the corpus."""
 
@@ -71,14 +82,17 @@ class ShardEmbeddings:
         )
         path = corpus.folder / "embeddings" / f"{digest([encoder.name, texts])[:24]}.safetensors"
         self._places = {text: place for place, text in enumerate(texts)}
+        content, is_valid = _hash_once(encoder), False
         if path.exists():
-            self.all = Embeddings(**FORMAT.load(path)[0])
-        if not (path.exists() and self._agrees_with(encoder)):
+            tensors, manifest = FORMAT.load(path)
+            self.all = Embeddings(**tensors)
+            is_valid = manifest.get("content", content) == content and self._agrees_with(encoder)
+        if not is_valid:
             self.all = encoder.embed(texts)
-            FORMAT.save(path, vars(self.all), {"encoder": encoder.name, "shard": shard})
+            FORMAT.save(path, vars(self.all), {"encoder": encoder.name, "content": content, "shard": shard})
 
     def _agrees_with(self, encoder: Encoder) -> bool:
-        """A folder keeps its name when it is trained again."""
+        """This also serves for an encoder whose content is unknown, or has changed since it was hashed."""
         shortest = [min(self._places, key=lambda text: (not text, len(text)))]
         return within_rounding(encoder.embed(shortest).vectors[0], self.embed(shortest).vectors[0])
 
