@@ -103,5 +103,5 @@ def test_a_table_is_replaced_only_if_nothing_of_the_users_is_lost(tmp_path):
         save_table(path, rows, inputs=["a/hub-name", tmp_path / "." / "out.jsonl"])
     path.write_text(path.read_text() + '{"prompt": "added by the user"}\n')
     with pytest.raises(pt.ParascopeError, match="would be lost"):
-        check_table(path, columns=["prompt", "method"])
-    check_table(path, columns=["prompt"])
+        check_table(path)
+    check_table(path, recognise=lambda old: True)

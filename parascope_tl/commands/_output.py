@@ -37,25 +37,24 @@ def check_outputs(outputs: Outputs, inputs: Sequence[Path]) -> None:
         elif kind != "table":
             check_folder(path, kind if isinstance(kind, Layout) else None, inputs)
         elif path.suffix.lower() == ".jsonl":
-            check_table(path, inputs, _columns_if_decodings(path))
+            check_table(path, inputs, _holds_decodings)
         else:
             raise ParascopeError(f"The output is JSON Lines, so name a file that ends in .jsonl, not {path}.")
 
 
 def save_rows(path: Path, rows: Records) -> None:
     """Write the JSON Lines file that --out names."""
-    save_table(path, rows, columns=_columns_if_decodings(path))
+    save_table(path, rows, recognise=_holds_decodings)
 
 
-def _columns_if_decodings(path: Path) -> Sequence[str]:
+def _holds_decodings(path: Path) -> bool:
     """Release 0.3 kept no receipts, so its decodings are known by their columns. With one more they are the user's."""
     try:
         with path.open("rb") as file:
             columns = tuple(map(str, json.loads(file.readline(2**24))))
     except (OSError, ValueError, TypeError, RecursionError):
-        return ()
-    is_ours = tuple(name for name in columns if not name.startswith(_SCORE_PREFIXES)) == _DECODED_COLUMNS
-    return columns if is_ours else ()
+        return False
+    return tuple(name for name in columns if not name.startswith(_SCORE_PREFIXES)) == _DECODED_COLUMNS
 
 
 def records(table: pd.DataFrame) -> list[dict[str, Any]]:

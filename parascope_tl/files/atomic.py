@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -51,12 +51,14 @@ def write_json_lines(path: str | Path, records: Records) -> None:
         _dump_lines(scratch, records)
 
 
-def check_table(path: str | Path, inputs: Inputs = (), columns: Collection[str] = ()) -> None:
+def check_table(path: str | Path, inputs: Inputs = (), recognise: Callable[[Path], bool] | None = None) -> None:
     """Refuse, before the work, a JSON Lines file that `save_table` would refuse after it. The arguments are its."""
-    check_file(path, lambda old: _is_our_table(old, columns), inputs)
+    check_file(path, lambda old: _is_our_table(old, recognise), inputs)
 
 
-def save_table(path: str | Path, records: Records, inputs: Inputs = (), columns: Collection[str] = ()) -> None:
+def save_table(
+    path: str | Path, records: Records, inputs: Inputs = (), recognise: Callable[[Path], bool] | None = None
+) -> None:
     """Write JSON Lines to a path that the user chose. Such a file has no manifest, so a receipt is kept in `.cache`.
 
     An old file is replaced if it has a receipt and is unchanged since, or if the new one starts with all of it.
@@ -65,12 +67,12 @@ def save_table(path: str | Path, records: Records, inputs: Inputs = (), columns:
         path: The file to write.
         records: Its rows.
         inputs: What the job reads.
-        columns: Columns that only this kind of output has. An old file with all of them needs no receipt.
+        recognise: Whether an old file with no receipt is an output of this kind all the same.
     """
     check_file(path := Path(path), Path.is_file, inputs)
     with atomic_path(path) as scratch:
         _dump_lines(scratch, records)
-        check_file(path, lambda old: _is_our_table(old, columns) or _starts_with(scratch, old))
+        check_file(path, lambda old: _is_our_table(old, recognise) or _starts_with(scratch, old))
         receipt = _receipt(path, scratch)
         receipt.parent.mkdir(parents=True, exist_ok=True)
         receipt.touch()
@@ -85,11 +87,8 @@ def _receipt(path: Path, content: Path) -> Path:
     return path.parent / ".cache" / "written" / hashlib.sha256(os.fsencode(path.name + file_hash(content))).hexdigest()
 
 
-def _is_our_table(path: Path, columns: Collection[str]) -> bool:
-    with path.open("rb") as file:
-        first_row = file.readline(2**24)
-    has_columns = bool(columns) and all(f'"{column}": '.encode() in first_row for column in columns)
-    return has_columns or _receipt(path, path).exists()
+def _is_our_table(path: Path, recognise: Callable[[Path], bool] | None) -> bool:
+    return bool(recognise and recognise(path)) or _receipt(path, path).exists()
 
 
 def _starts_with(whole: Path, start: Path) -> bool:
