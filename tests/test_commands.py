@@ -305,3 +305,8 @@ def test_one_new_file_is_an_experiment_with_a_guarded_run_folder(flags, llama, t
     notes.write_text("two")
     with pytest.raises(SystemExit, match=r"notes\.txt has changed"):
         main(["depth", *flags, "--notes", str(notes)])
+
+
+def test_the_autoencoder_command_trains_as_the_function_does_by_default(trained):
+    job = json.loads((trained.folder / "autoencoder/job.json").read_text())
+    assert (job["batch_size"], job["rate"]) == (8, 1e-3)
