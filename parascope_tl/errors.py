@@ -26,11 +26,12 @@ def require_positive(**counts: int | None) -> None:
 @contextmanager
 def loading(kind: str, name: str, advice: str = "", failures: tuple[type[Exception], ...] = ()) -> Iterator[None]:
     """Turn the hub clients' many failures, and any further `failures`, into one message."""
+    caught: tuple[type[Exception], ...] = (OSError, ValueError, RecursionError, SafetensorError, *failures)
     try:
         yield
     except ParascopeError:
         raise
-    except (OSError, ValueError, RecursionError, SafetensorError, *failures) as error:
+    except caught as error:
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         advice = advice or (_CHECK_THE_FOLDER if os.path.isdir(name) else _CHECK_THE_NAME)
         raise ParascopeError(f"Cannot load the {kind} {name!r}. {advice} Cause: {cause}") from error

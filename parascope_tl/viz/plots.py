@@ -22,7 +22,7 @@ COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 
 _LEGEND_POINTS = 8
 _GUIDE: dict[str, Any] = {"color": "grey", "linestyle": "--", "linewidth": 1}
-_LITERAL = {"text.parse_math": False}  # a dollar sign in a label starts no formula
+_LITERAL: Any = {"text.parse_math": False}  # a dollar sign in a label starts no formula
 
 
 class Plot(Figure):
