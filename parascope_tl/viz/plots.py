@@ -78,7 +78,7 @@ def curves(
             axes.axhline(level[0], label=level[1], **_GUIDE)
         axes.set_title(textwrap.fill(str(title), 60), fontsize=10)
         axes.set(xlabel=x_label, ylabel=f"{y_label}\n(mean, 95% interval)")
-        axes.locator_params(axis="x", integer=True)
+        axes.locator_params(axis="x", integer=bool((table[x] % 1 == 0).all()))
     _legends(grid, figure if ax is None else None)
     return figure
 
