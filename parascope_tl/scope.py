@@ -13,14 +13,14 @@ from transformers import AutoTokenizer
 
 from . import processes
 from .defaults import DOCUMENT_TOKENS, MODEL
-from .engine import model_classes
+from .engine import backends as model_classes
 from .engine.batch import Observer
 from .engine.capture import capture, require_finite
+from .engine.engine import Runner
 from .engine.kernels import fast_kernels as fast_kernels
 from .engine.likelihood import answer_log_probs
 from .engine.recording import BoundaryRecorder
-from .engine.runner import Runner
-from .engine.sampling import Loop
+from .engine.scheduler import Loop
 from .errors import ParascopeError, loading, require_positive
 from .hardware import pick_device, pick_dtype
 from .hooks import inputs as checked

@@ -31,7 +31,7 @@ from parascope_tl.analysis.transplant import plan_transplant
 from parascope_tl.cli import main
 from parascope_tl.data.chat import ChatModel
 from parascope_tl.decoders.autoencoder import Autoencoder
-from parascope_tl.engine.sampling import Loop
+from parascope_tl.engine.scheduler import Loop
 from parascope_tl.probes.probe import Origin
 from parascope_tl.scoring.judge import Judge
 from parascope_tl.scoring.rubrics import OUTLINE_RUBRIC

@@ -8,13 +8,13 @@ from reference import assert_close, random_tokens, vectors
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import parascope_tl as pt
-from parascope_tl.engine import sampling
+from parascope_tl.engine import scheduler as sampling
 from parascope_tl.engine.attention import _attend
 from parascope_tl.engine.batch import Batch
-from parascope_tl.engine.fixed_steps import FixedSteps
+from parascope_tl.engine.executor import Session
 from parascope_tl.engine.kernels import fast_kernels
 from parascope_tl.engine.likelihood import answer_log_probs
-from parascope_tl.engine.session import Session
+from parascope_tl.engine.static_steps import FixedSteps
 
 SITE = "blocks.0.hook_resid_post"
 PLAIN = ("blocks.0.attn.hook_z", lambda state, hook: None)

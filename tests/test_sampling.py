@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from reference import random_tokens, script
 
 import parascope_tl as pt
-from parascope_tl.engine import sampling
-from parascope_tl.engine.draws import draw, uniforms
-from parascope_tl.engine.session import Session
+from parascope_tl.engine import scheduler as sampling
+from parascope_tl.engine.executor import Session
+from parascope_tl.engine.sampler import draw, uniforms
 
 GREEDY = {"temperature": 0.0, "ignore_eos": True}
 WATCH = ("blocks.0.attn.hook_z", lambda state, hook: None)

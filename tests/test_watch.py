@@ -6,7 +6,7 @@ from parascope_tl.analysis.forecasting import Forecast, near
 from parascope_tl.cli import main
 from parascope_tl.decoders.baselines import Cheat
 from parascope_tl.decoders.controls import PreviousParagraph
-from parascope_tl.engine import sampling
+from parascope_tl.engine import scheduler as sampling
 
 SETTINGS = {"max_tokens": 60, "temperature": 1.0, "seed": 2, "ignore_eos": True}
 

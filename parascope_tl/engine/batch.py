@@ -16,12 +16,12 @@ from torch import Tensor
 from ..hardware import free_bytes
 from ..hooks.positions import Frame
 from ..text.sampling import Sampling
-from .draws import draw
-from .fixed_steps import COLUMN_STEP, FixedSteps, rounded_rows
+from .executor import Session
 from .kv_cache import KVCache
 from .reading import LastTokens
+from .sampler import draw
 from .samples import Sample
-from .session import Session
+from .static_steps import COLUMN_STEP, FixedSteps, rounded_rows
 
 Rows = list[list[Sample]]
 # Steps between two looks at the tokens. More steps hide the host's work, and waste more on finished rows.

@@ -15,9 +15,9 @@ from ..hardware import bar_options
 from ..hooks import positions
 from ..hooks.attaching import Hook
 from ..hooks.positions import Hits
-from .layout import Layout
+from .engine import Runner
+from .packing import Layout
 from .reading import Reader
-from .runner import Runner
 
 
 class _AllRead(BaseException):

@@ -7,7 +7,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
-from .layout import Places
+from .packing import Places
 
 States = Float[Tensor, "batch head token d_head"]
 Write = Callable[[States, States], States]

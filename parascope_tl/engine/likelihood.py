@@ -8,8 +8,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..hooks.attaching import Hook
-from .layout import Layout
-from .runner import Runner
+from .engine import Runner
+from .packing import Layout
 
 
 def answer_log_probs(

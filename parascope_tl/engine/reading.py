@@ -9,8 +9,8 @@ from torch import Tensor
 from ..hooks import positions
 from ..hooks.attaching import PositionedHook
 from ..hooks.positions import NO_HITS, Frame, Hits
-from .layout import Places
-from .runner import Runner
+from .engine import Runner
+from .packing import Places
 
 
 class Reader(PositionedHook):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ..errors import ParascopeError
 from ..text.codec import Codec, TextStream
 from ..text.sampling import Generation, Sampling
-from .draws import BROKEN, uniforms
+from .sampler import BROKEN, uniforms
 
 
 class Sample:

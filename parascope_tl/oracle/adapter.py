@@ -20,8 +20,8 @@ from safetensors.torch import load_file, save
 from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 
-from ..engine.model_classes import Bridge, ModelClass
-from ..engine.twin import Twin
+from ..engine.backends import Bridge, ModelClass
+from ..engine.unbridged import Twin
 from ..errors import ParascopeError, loading
 from ..files.atomic import write_bytes, write_json
 from ..files.formats import Format

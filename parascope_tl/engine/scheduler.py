@@ -15,11 +15,11 @@ from ..hooks.attaching import Hook
 from ..text.codec import Codec
 from ..text.sampling import Generation, Sampling
 from .batch import Batch, Job, Observer
-from .fixed_steps import NeedsHost
+from .engine import Runner
+from .executor import Session
 from .reading import LastTokens
-from .runner import Runner
 from .samples import Sample
-from .session import Session
+from .static_steps import NeedsHost
 
 _MOST_ROWS = {"cpu": 512}
 _MOST_ROWS_ON_ACCELERATOR = 2048

@@ -12,14 +12,14 @@ from ..errors import ParascopeError
 from ..hardware import is_out_of_memory
 from ..hooks.attaching import EditHook, PositionedHook
 from ..hooks.positions import NOWHERE, Frame
-from . import layout as layouts
+from . import packing as layouts
+from .backends import Logits, Mask, Tokens
 from .kv_cache import KVCache
-from .layout import Layout, Places, Sharing
 from .masks import tree_logits
-from .model_classes import Logits, Mask, Tokens
+from .packing import Layout, Places, Sharing
 
 if TYPE_CHECKING:
-    from .runner import Runner
+    from .engine import Runner
 
 # Modules of these packages put hooks of their own on a bridge, which a twin does not need.
 _HOUSEKEEPING = ("transformers.", "transformer_lens.model_bridge.", "parascope_tl.")

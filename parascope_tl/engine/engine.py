@@ -15,12 +15,12 @@ from ..hooks.attaching import Hook, PositionedHook, attached, to_lens_hooks
 from ..hooks.hook_points import SUBLAYER_OUTPUTS, HookPoints
 from ..hooks.interventions import Intervention
 from ..hooks.positions import Frame
-from . import wiring
-from .fixed_steps import FixedSteps
+from . import checks as wiring
+from .backends import ModelClass
+from .executor import Session
 from .kernels import attention_for_changing_shapes, fast_kernels
-from .model_classes import ModelClass
-from .session import Session
-from .twin import Twin, through
+from .static_steps import FixedSteps
+from .unbridged import Twin, through
 
 
 class Runner:

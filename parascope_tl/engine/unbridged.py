@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..hooks.hook_points import STREAM
+from .backends import Logits, Mask, Tokens, call_transformers
 from .kv_cache import KVCache
-from .model_classes import Logits, Mask, Tokens, call_transformers
 
 
 def _plain_name(name: str) -> str:

@@ -11,8 +11,8 @@ from torch import Tensor
 from ..errors import ParascopeError
 from ..hooks.hook_points import STREAM, SUBLAYER_OUTPUTS, HookPoints
 from . import masks
-from .model_classes import Bridge, ModelClass, call_transformers
-from .twin import Twin
+from .backends import Bridge, ModelClass, call_transformers
+from .unbridged import Twin
 
 _PROBE = [[5, 6, 7]]
 

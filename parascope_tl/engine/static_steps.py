@@ -9,9 +9,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from .draws import draw
 from .kv_cache import KVCache
 from .masks import own_mask
+from .sampler import draw
 
 COLUMN_STEP = 64
 
