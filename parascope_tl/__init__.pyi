@@ -12,6 +12,8 @@ from .errors import ParascopeError as ParascopeError
 from .hooks.activations import Activations as Activations
 from .hooks.interventions import Ablate as Ablate
 from .hooks.interventions import Add as Add
+from .hooks.interventions import AttentionBias as AttentionBias
+from .hooks.interventions import Guidance as Guidance
 from .hooks.interventions import Inject as Inject
 from .hooks.interventions import Intervention as Intervention
 from .hooks.interventions import Patch as Patch
@@ -22,3 +24,7 @@ from .scope import Scope as Scope
 from .scoring.cosine import Embedder as Embedder
 from .text.boundaries import BoundaryRule as BoundaryRule
 from .text.documents import Document as Document
+from .text.selectors import Boundaries as Boundaries
+from .text.selectors import Matching as Matching
+from .text.selectors import Span as Span
+from .text.selectors import Turn as Turn

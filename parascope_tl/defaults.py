@@ -1,5 +1,7 @@
 """Defaults of both the functions and the commands, kept apart so that --help does not load torch."""
 
+DATE = "2026-01-01"
+"""What a chat template prints as today, so that a seed gives the same prompts on any day."""
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 MEDIUM_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -10,7 +10,8 @@ import torch
 from . import processes
 from .errors import ParascopeError
 
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+# In the words of torch's allocators for a CPU on Linux and macOS, for a CPU on Windows, and for Apple's GPUs.
+_OUT_OF_MEMORY = ("can't allocate memory", "not enough memory", "MPS backend out of memory")
 
 
 def pick_device(device: str | torch.device | None = None) -> torch.device:
@@ -18,6 +19,10 @@ def pick_device(device: str | torch.device | None = None) -> torch.device:
     if device is None:
         if best and best.type == "cuda" and processes.count() > 1:
             return torch.device("cuda", torch.cuda.current_device())  # the launcher gave each process its own
+        if best and best.type != "cuda":  # TransformerLens distrusts Apple's MPS, and takes it only if told to
+            from transformer_lens.utilities import get_device
+
+            return torch.device(get_device())
         return best or torch.device("cpu")
     available = ["cpu", "cpu:0"]
     if best:
@@ -25,23 +30,6 @@ def pick_device(device: str | torch.device | None = None) -> torch.device:
     if str(device) not in available:
         raise ParascopeError(f"The device {str(device)!r} is not available. Use one of {available}.")
     return torch.device(device)
-
-
-def pick_dtype(device: torch.device, dtype: str | torch.dtype | None = None) -> torch.dtype:
-    """bfloat16 where the hardware has it. Never float16 unasked: Gemma's residuals overflow it."""
-    if isinstance(dtype, torch.dtype):
-        return dtype
-    if dtype is None:
-        return torch.bfloat16 if _has_bfloat16(device) else torch.float32
-    if dtype not in DTYPES:
-        raise ParascopeError(f"Unknown dtype {dtype!r}. Use one of {list(DTYPES)}.")
-    return DTYPES[dtype]
-
-
-def _has_bfloat16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
 def free_bytes(device: torch.device) -> int:
@@ -62,7 +50,7 @@ def reuse_freed_memory() -> None:
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:
-    return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+    return isinstance(error, torch.OutOfMemoryError) or any(words in str(error) for words in _OUT_OF_MEMORY)
 
 
 def bar_options(progress: bool) -> dict[str, Any]:

@@ -56,8 +56,13 @@ def scope(load, family):
 
 
 @pytest.fixture(scope="session")
-def reference(folder_of, family):
-    return Reference(folder_of(family))
+def reference_of(folder_of):
+    return cache(lambda family: Reference(folder_of(family)))
+
+
+@pytest.fixture(scope="session")
+def reference(reference_of, family):
+    return reference_of(family)
 
 
 @pytest.fixture(scope="session")

@@ -37,8 +37,11 @@ class Reference:
             lambda _, __, out: (function(out[0]), *out[1:]) if isinstance(out, tuple) else function(out)
         )
 
-    def run(self, tokens, edits=(), read=(), grad=False):
-        """Logits and the `read` sites. An edit is (site, position, function of that position's vector)."""
+    def run(self, tokens, edits=(), read=(), grad=False, biases=()):
+        """Logits and the `read` sites. An edit is (site, position, function of that position's vector).
+
+        A bias is (position, what later tokens' attention scores for it gain).
+        """
         seen = {}
 
         def editor(position, function):
@@ -55,14 +58,36 @@ class Reference:
                 stack.enter_context(self._hook(site, editor(position, function)))
             for site in read:
                 stack.enter_context(self._hook(site, lambda state, site=site: seen.setdefault(site, state)))
-            logits = self.model(torch.tensor([tokens]), use_cache=False).logits[0]
+            logits = self.model(
+                torch.tensor([tokens]), attention_mask=self._mask(len(tokens), biases), use_cache=False
+            ).logits[0]
         return logits, {site: state[0] for site, state in seen.items()}
 
-    def greedy(self, tokens, count, edits=()):
+    def text_after(self, prompt, tokens):
+        """A random model's invalid bytes can spoil the end of the prompt, and then the tokens are read alone."""
+        before, whole = self.tokenizer.decode(prompt), self.tokenizer.decode(prompt + tokens)
+        return whole.removeprefix(before) if whole.startswith(before) else self.tokenizer.decode(tokens)
+
+    def _mask(self, length, biases):
+        if not biases:
+            return None
+        full = torch.full((1, 1, length, length), -1e30).triu(1)
+        for position, bias in biases:
+            full[..., position + 1 :, position : position + 1] += bias
+        if not (window := getattr(self.model.config, "sliding_window", None)):
+            return full
+        return {"full_attention": full, "sliding_attention": full + torch.full_like(full, -1e30).tril(-window)}
+
+    def greedy(self, tokens, count, edits=(), biases=()):
         tokens = list(tokens)
         for _ in range(count):
-            tokens.append(int(self.run(tokens, edits)[0][-1].argmax()))
+            tokens.append(int(self.run(tokens, edits, biases=biases)[0][-1].argmax()))
         return tokens[-count:]
+
+
+def slow(scope):
+    """The same model on the reference route."""
+    return pt.Scope(scope.model, tokenizer=scope.tokenizer, boundary=scope.boundary, fast=False)
 
 
 def random_tokens(*lengths, seed=0):
@@ -80,8 +105,8 @@ def assert_close(found, expected):
 
 def script(scope, *texts):
     """A hook that makes row i write texts[i] and then an EOS, and go on with an 'x' if it is not stopped."""
-    end = [scope.tokenizer.eos_token_id, *scope.codec.encode_part("x") * 600]
-    plans = [(scope.codec.encode_part(text) if isinstance(text, str) else text) + end for text in texts]
+    end = [scope.tokenizer.eos_token_id, *scope.codec.encode_after([5], "x") * 600]
+    plans = [(scope.codec.encode_after([5], text) if isinstance(text, str) else text) + end for text in texts]
     steps = iter(zip(*plans, strict=False))
 
     def force(module, args, logits):

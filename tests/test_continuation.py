@@ -19,7 +19,7 @@ def test_continuation_equals_the_reference(scope, reference, options):
     for donor, texts in zip(donors, decoded, strict=True):
         states = reference.run(donor, read=decoder.sites)[1]
         edits = [(site, slot, lambda h, v=state[-1]: v) for site, state in states.items() for slot in slots]
-        assert texts == [reference.tokenizer.decode(reference.greedy(decoder.prompt, 6, edits))] * 2
+        assert texts == [reference.text_after(decoder.prompt, reference.greedy(decoder.prompt, 6, edits))] * 2
 
 
 @pytest.mark.parametrize("mode", ["states", "sublayers"])
@@ -35,7 +35,7 @@ def test_transplanting_a_token_onto_itself_changes_nothing(scope, mode):
 def test_first_token_only_passes_on_the_first_token_and_nothing_else(scope, reference):
     (donor,) = random_tokens(7)
     decoder, first = pt.FirstTokenOnly(scope), reference.greedy(donor, 1)
-    expected = reference.tokenizer.decode(first + reference.greedy(decoder.prompt + first, 5))
+    expected = reference.text_after(decoder.prompt, first + reference.greedy(decoder.prompt + first, 5))
     assert decoder.decode(scope.capture([donor], at=-1), **GREEDY) == [[expected]]
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import parascope_tl as pt
-from parascope_tl import scope as scope_module
+from parascope_tl.engine import loading
 
 SITE = "blocks.1.hook_resid_post"
 ROWS = [[5, 6, 7], [8, 9]]
@@ -19,7 +19,8 @@ MISTAKES = [
     (lambda s: s.capture(ROWS, "blocks.0.attn.hook_result", at=0), "switched off.*use_attn_result"),
     (lambda s: s.capture(ROWS, layers=[7], at=0), "out of range. Use 0 to 2"),
     (lambda s: s.capture(ROWS, at=2), "position 2 is out of range for row 1.*from -2 to 1"),
-    (lambda s: s.capture(ROWS, at=[[0], [0, 1]]), "equally long"),
+    (lambda s: s.capture(ROWS, at=[[0], [0, 0.5]]), "not a position"),
+    (lambda s: s.capture(ROWS, at="the sea"), r"not a position.*pt\.Span"),
     (lambda s: s.capture(ROWS, at=0.5), "not a position"),
     (edited(at=-3), "position -3 is out of range"),
     (edited(at=40), "position 40 is out of range"),
@@ -59,9 +60,9 @@ def test_mistakes_name_cause_and_fix_and_leave_the_model_clean(scope):
 def test_a_model_without_a_chat_template(folder_of):
     scope = pt.Scope.load(folder_of("gpt2"))
     scope.tokenizer.chat_template = None
-    with pytest.raises(pt.ParascopeError, match=r"no chat template.*chat=False"):
-        scope.write(["Hi"])
-    assert scope.write(["Hi"], chat=False, max_tokens=3)[0].prompt_length == len(scope.codec.encode("Hi"))
+    with pytest.raises(pt.ParascopeError, match=r"no chat template.*leave `chat` unset"):
+        scope.write(["Hi"], chat=True)
+    assert scope.write(["Hi"], max_tokens=3)[0].prompt_length == len(scope.codec.encode("Hi"))
 
 
 def test_a_missing_or_gated_model(tmp_path, monkeypatch):
@@ -72,14 +73,14 @@ def test_a_missing_or_gated_model(tmp_path, monkeypatch):
     def gated(*args, **kwargs):
         raise OSError("You are trying to access a gated repo.\nMore lines.")  # as transformers does
 
-    monkeypatch.setattr(scope_module.AutoTokenizer, "from_pretrained", gated)
+    monkeypatch.setattr(loading, "find_adapter_config_file", gated)
     with pytest.raises(pt.ParascopeError, match=r"some/model.*hf auth login.*gated repo"):
         pt.Scope.load("some/model")
 
 
 def test_other_objects_devices_and_types(reference):
     with pytest.raises(pt.ParascopeError, match=r"Scope\.load"):
-        pt.Scope(reference.model)
+        pt.Scope(reference.model.base_model)
     with pytest.raises(pt.ParascopeError, match="not available"):
         pt.Scope.load("unused", device="abacus")
     with pytest.raises(pt.ParascopeError, match="Unknown dtype"):

@@ -31,7 +31,7 @@ from parascope_tl.analysis.transplant import plan_transplant
 from parascope_tl.cli import main
 from parascope_tl.data.chat import ChatModel
 from parascope_tl.decoders.autoencoder import Autoencoder
-from parascope_tl.engine.scheduler import Loop
+from parascope_tl.engine.scheduler import Scheduler
 from parascope_tl.probes.probe import Origin
 from parascope_tl.scoring.judge import Judge
 from parascope_tl.scoring.rubrics import OUTLINE_RUBRIC
@@ -58,8 +58,8 @@ class Scripted(pt.Decoder):
 
 @pytest.fixture
 def loops(monkeypatch):
-    calls, finish = [], Loop.finish
-    monkeypatch.setattr(Loop, "finish", lambda loop: calls.append(len(loop.samples)) or finish(loop))
+    calls, finish = [], Scheduler.finish
+    monkeypatch.setattr(Scheduler, "finish", lambda loop: calls.append(len(loop.samples)) or finish(loop))
     return calls
 
 

@@ -1,34 +1,35 @@
-"""Shared starts, refilled batches, fixed steps and graphs must all give what the plain route gives."""
+"""Shared prefixes, refilled batches, static steps and graphs must all give what the reference route gives."""
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import assert_close, random_tokens, vectors
+from reference import assert_close, random_tokens, slow, vectors
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import parascope_tl as pt
-from parascope_tl.engine import scheduler as sampling
-from parascope_tl.engine.attention import _attend
-from parascope_tl.engine.batch import Batch
-from parascope_tl.engine.executor import Session
-from parascope_tl.engine.kernels import fast_kernels
-from parascope_tl.engine.likelihood import answer_log_probs
-from parascope_tl.engine.static_steps import FixedSteps
+from parascope_tl.engine import kernels, private, route
+from parascope_tl.engine.batch import RunningBatch
+from parascope_tl.engine.executor import Executor, RunningPass
+from parascope_tl.engine.kernels import fast_kernels, grouped_attention
+from parascope_tl.engine.static_steps import StaticSteps
 
 SITE = "blocks.0.hook_resid_post"
 PLAIN = ("blocks.0.attn.hook_z", lambda state, hook: None)
+GREEDY = {"temperature": 0.0, "ignore_eos": True}
 LETTER = pt.BoundaryRule("letter", "[a-e]")
 GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
 branching = st.lists(st.lists(st.integers(5, 6), max_size=9), min_size=1, max_size=7)
 
 
 @pytest.fixture(params=["cpu", GPU])
-def fixed(request, folder_of, family, monkeypatch):
-    """A Scope that takes fixed steps where it can, and the list of its bursts."""
-    bursts, run = [], FixedSteps.run
-    monkeypatch.setattr(sampling, "_FIXED_STEP_DEVICES", ("cpu", "cuda"))
-    monkeypatch.setattr(FixedSteps, "run", lambda own, *args: bursts.append(own) or run(own, *args))
+def static(request, folder_of, family, monkeypatch):
+    """A Scope that takes static steps where it can, and the list of its bursts."""
+    if family in ("gpt2", "neox"):
+        pytest.skip("a model with fused QKV runs through the bridge")
+    bursts, run = [], StaticSteps.run
+    monkeypatch.setattr(route, "STATIC_STEP_DEVICES", ("cpu", "cuda"))
+    monkeypatch.setattr(StaticSteps, "run", lambda steps, *args: bursts.append(steps) or run(steps, *args))
     return pt.Scope.load(folder_of(family), device=request.param, dtype="float32"), bursts
 
 
@@ -40,7 +41,9 @@ def with_shared_starts():
 def test_prompts_with_shared_starts_equal_the_reference(scope, reference):
     prompts, values = with_shared_starts(), vectors(5, 32)
     at = [[9], [2], [12], [], [1]]
-    edits = [[(SITE, place, lambda _, v=value: v) for place in own] for own, value in zip(at, values, strict=True)]
+    edits = [
+        [(SITE, place, lambda _, v=value: v) for place in places] for places, value in zip(at, values, strict=True)
+    ]
     patch = pt.Patch(SITE, at=at, value=values)
     found = scope.generate(prompts, hooks=[patch], max_tokens=6, temperature=0, ignore_eos=True)
     acts = scope.capture(prompts, "blocks.2.hook_resid_post", at=-1, hooks=[patch])
@@ -52,37 +55,60 @@ def test_prompts_with_shared_starts_equal_the_reference(scope, reference):
 @given(branching, st.integers(0, 8))
 def test_any_tree_scores_as_its_rows_do(llama, twigs, edited):
     prompts, answers = [[7] * 9 + twig for twig in twigs], [[5, 6][: 1 + len(twig) % 2] for twig in twigs]
-    alike = [row % 2 for row in range(len(prompts))]
-    add = pt.Add(SITE, at=edited, value=vectors(2, 32)[alike])
-    shared = answer_log_probs(llama.runner, prompts, answers, [add], alike)
-    assert_close(shared, answer_log_probs(llama.runner, prompts, answers, [add, PLAIN]))
+    add = pt.Add(SITE, at=edited, value=vectors(2, 32)[[row % 2 for row in range(len(prompts))]])
+    assert_close(llama.log_probs(prompts, answers, hooks=[add]), slow(llama).log_probs(prompts, answers, hooks=[add]))
 
 
-def test_a_shared_start_is_computed_once(llama, monkeypatch):
-    counts, passing = [], Session.passing
-    monkeypatch.setattr(Session, "passing", lambda s, own: counts.append(own.positions.numel()) or passing(s, own))
+@pytest.fixture
+def tokens_run(monkeypatch):
+    counts, holding = [], RunningPass.holding
+    monkeypatch.setattr(RunningPass, "holding", lambda s, held: counts.append(held.owners.numel()) or holding(s, held))
+    return counts
+
+
+def test_a_shared_prefix_is_computed_once(llama, tokens_run):
     llama.capture(with_shared_starts(), at=-1)
-    assert counts == [11 + 6 + 3 + 9]
+    assert tokens_run == [11 + 6 + 3 + 9]
+
+
+def test_rows_share_an_edited_prefix_only_if_their_values_are_equal(llama, reference_of, tokens_run):
+    (prompt,), values = random_tokens(9), vectors(2, 32)[[0, 1, 0]]
+    found = llama.generate([prompt] * 3, hooks=[pt.Patch(SITE, at=2, value=values)], max_tokens=4, **GREEDY)
+    assert tokens_run == [9 + 7, 2, 2, 2]
+    for sample, value in zip(found, values, strict=True):
+        assert sample.tokens == reference_of("llama").greedy(prompt, 4, [(SITE, 2, lambda _, v=value: v)])
+    with pytest.raises(pt.ParascopeError, match="no setting called 'alike'"):
+        llama.generate([prompt] * 3, alike=[0, 0, 0])
+
+
+def test_equal_values_that_need_gradients_each_get_their_own(llama):
+    value = vectors(1, 32).repeat(2, 1).requires_grad_()
+    llama.log_probs([[5, 6]] * 2, [[7]] * 2, hooks=[pt.Add(SITE, at=0, value=value)], gradients=True).sum().backward()
+    llama.model.zero_grad()
+    assert_close(value.grad[0], value.grad[1])
+    assert value.grad.norm() > 0
 
 
 def test_waiting_samples_take_the_room_of_finished_ones(scope, monkeypatch):
     prompts, settings = random_tokens(*range(20, 44)), {"max_tokens": 24, "stop": LETTER, "temperature": 1.0}
-    expected, running, admit = scope.generate(prompts, **settings), [], Batch.admit
-    monkeypatch.setattr(Batch, "admit", lambda own, *args: running.append(len(own.samples)) or admit(own, *args))
+    expected, running, admit = scope.generate(prompts, **settings), [], RunningBatch.admit
+    monkeypatch.setattr(
+        RunningBatch, "admit", lambda self, *args: running.append(len(self.samples)) or admit(self, *args)
+    )
     assert scope.generate(prompts, batch_size=4, **settings) == expected
     assert max(running) == 3
 
 
 def test_running_out_of_memory_shrinks_the_batch_and_loses_nothing(llama, monkeypatch, caplog):
     prompts, settings = ["The sea", "Trucks", "The moon"] * 3, {"max_tokens": 20, "temperature": 1.0}
-    expected, step = llama.write_and_capture(prompts, **settings), Batch.step
+    expected, step = llama.write_and_capture(prompts, **settings), RunningBatch.step
 
-    def short_of_memory(batch, session):
+    def short_of_memory(batch, executor):
         if batch.size > 2 and len(batch.samples[0].tokens) > 4:
             raise torch.OutOfMemoryError
-        step(batch, session)
+        step(batch, executor)
 
-    monkeypatch.setattr(Batch, "step", short_of_memory)
+    monkeypatch.setattr(RunningBatch, "step", short_of_memory)
     documents, acts = llama.write_and_capture(prompts, **settings)
     assert documents == expected[0]
     assert_close(acts.values, expected[1].values)
@@ -92,21 +118,24 @@ def test_running_out_of_memory_shrinks_the_batch_and_loses_nothing(llama, monkey
 
 
 def test_capture_and_scoring_halve_a_pass_that_runs_out_of_memory(llama, monkeypatch):
-    texts, answers, logits_at = random_tokens(9, 8, 7, 9, 6), [[5, 6]] * 5, Session.logits_at
-    acts, scores = llama.capture(texts, at=-1), answer_log_probs(llama.runner, texts, answers)
+    texts, answers, prefill = random_tokens(9, 8, 7, 9, 6), [[5, 6]] * 5, Executor.prefill
+    acts, scores = llama.capture(texts, at=-1), llama.log_probs(texts, answers)
 
-    def short_of_memory(session, layout, *args):
-        if layout.tokens.numel() > 20:
+    def short_of_memory(executor, packed, *args, **more):
+        if packed.tokens.numel() > 20:
             raise torch.OutOfMemoryError
-        return logits_at(session, layout, *args)
+        return prefill(executor, packed, *args, **more)
 
-    monkeypatch.setattr(Session, "logits_at", short_of_memory)
+    monkeypatch.setattr(Executor, "prefill", short_of_memory)
     assert_close(llama.capture(texts, at=-1).values, acts.values)
-    assert_close(answer_log_probs(llama.runner, texts, answers), scores)
+    assert_close(llama.log_probs(texts, answers), scores)
     with pytest.raises(pt.ParascopeError, match="Out of memory in a pass of 1 x 21 tokens"):
         llama.capture(random_tokens(21), at=-1)
 
 
+@pytest.mark.skipif(
+    not private.has_onednn_linear() or "AVX" not in torch.backends.cpu.get_cpu_capability(), reason="needs x86 with AVX"
+)
 @given(
     st.lists(st.sampled_from([0, 1, 3, 25]), max_size=3), st.sampled_from([1, 7, 12, 64]), st.booleans(), st.booleans()
 )
@@ -114,31 +143,44 @@ def test_the_quick_linear_layer_equals_torchs(leading, width, bias, may_copy):
     torch.manual_seed(0)
     layer, x = torch.nn.Linear(5, width, bias), torch.randn(*leading, 5)
     with torch.no_grad(), fast_kernels(layer, may_copy):
+        assert layer.forward.func in (kernels._sliced_linear, private.onednn_linear)
         found = layer(x)
-    torch.testing.assert_close(found, layer(x))
+    torch.testing.assert_close(found, torch.nn.functional.linear(x, layer.weight, layer.bias))
 
 
 @pytest.mark.parametrize("batch_size", [None, 3])
-def test_fixed_steps_equal_the_plain_route(fixed, family, batch_size):
-    scope, bursts = fixed
+def test_static_steps_equal_the_reference_route(static, batch_size):
+    scope, bursts = static
     prompts, patch = with_shared_starts(), pt.Patch(SITE, at=-1, value=vectors(5, 32))
     for seed in (0, 1):  # the second call may use the first's graphs
         settings = {"samples": 2, "max_tokens": 70, "stop": pt.BoundaryRule("q", "[qz]"), "seed": seed}
         found = scope.generate(prompts, hooks=[patch], batch_size=batch_size, **settings)
-        assert found == scope.generate(prompts, hooks=[patch, PLAIN], **settings)
-    assert bool(bursts) == (family not in ("gpt2", "neox"))
+        assert found == slow(scope).generate(prompts, hooks=[patch], **settings)
+    assert bursts
 
 
-def test_fixed_steps_record_boundaries(fixed):
-    scope, _ = fixed
+def test_static_steps_take_guidance_a_bias_and_filters(static):
+    scope, bursts = static
+    guidance = pt.Guidance([7, 8, 9], [pt.Patch(SITE, at=-1, value=vectors(32)), pt.AttentionBias(-1, 1.0)])
+    settings = {"samples": 2, "max_tokens": 40, "stop": LETTER, "temperature": 1.0, "top_p": 0.9, "log_probs": True}
+    settings |= {"hooks": [pt.AttentionBias([1, -1], 2.0)], "guidance": guidance}
+    found, expected = (one.generate(with_shared_starts(), batch_size=4, **settings) for one in (scope, slow(scope)))
+    assert found == expected
+    assert_close(*(torch.tensor([p for sample in samples for p in sample.log_probs]) for samples in (found, expected)))
+    assert bursts
+
+
+def test_static_steps_record_boundaries(static):
+    scope, bursts = static
     scope.boundary = LETTER
     documents, acts = scope.write_and_capture(["The sea", "Trucks"], max_tokens=40, temperature=1.0, ignore_eos=True)
     assert len(acts) > 2
     assert_close(acts.values, scope.capture(documents).values)
+    assert bursts
 
 
-def test_a_hook_on_every_step_keeps_off_fixed_steps(fixed):
-    scope, bursts = fixed
+def test_a_hook_on_every_step_keeps_off_static_steps(static):
+    scope, bursts = static
     calls, steer = [], pt.Add(SITE, value=vectors(32))
     settings = {"max_tokens": 9, "ignore_eos": True}
     counted = scope.generate([[5, 6]], hooks=[steer, (SITE, lambda state, hook: calls.append(1))], **settings)
@@ -146,39 +188,42 @@ def test_a_hook_on_every_step_keeps_off_fixed_steps(fixed):
     assert (len(calls), bursts) == (9, [])
 
 
-def test_kept_graphs_follow_the_weights(fixed):
-    scope, _ = fixed
+def test_kept_graphs_follow_the_weights(static):
+    scope, bursts = static
     settings = {"max_tokens": 12, "temperature": 0, "ignore_eos": True}
     before = scope.generate([[5, 6]], **settings)
     for weight in scope.model.blocks[0].mlp.parameters():
         weight.data = weight.data * -2
-    assert before != scope.generate([[5, 6]], **settings) == scope.generate([[5, 6]], hooks=[PLAIN], **settings)
+    assert before != scope.generate([[5, 6]], **settings) == slow(scope).generate([[5, 6]], **settings)
+    assert bursts
 
 
-def test_nan_in_a_fixed_step_raises(fixed):
-    scope, _ = fixed
-    first = scope.generate([[5, 6]], max_tokens=1, temperature=0)[0].tokens[0]
-    table = scope.runner.backend.root.get_input_embeddings()
+def test_nan_in_a_static_step_raises(static):
+    scope, bursts = static
+    first = scope.generate([[5, 6]], max_tokens=1, temperature=50)[0].tokens[0]
+    table = scope.model.original_model.get_input_embeddings()
     table.weight = torch.nn.Parameter(table.weight.detach().clone())  # it may be tied to the unembedding
     table.weight.data[first] = torch.nan
     with pytest.raises(pt.ParascopeError, match="NaN"):
-        scope.generate([[5, 6]], max_tokens=12, temperature=0)
+        scope.generate([[5, 6]], max_tokens=12, temperature=50)
+    assert bursts
 
 
 @pytest.mark.parametrize("device", [GPU])
 def test_a_model_that_waits_for_the_device_takes_plain_steps(device, folder_of):
     scope, settings = pt.Scope.load(folder_of("llama"), device=device, dtype="float32"), {"max_tokens": 20}
     expected = scope.generate([[5, 6]], **settings)
-    scope.runner.keep_steps(None)
-    scope.runner.twin.model.model.norm.register_forward_hook(lambda _, __, out: out * (out.abs().sum().item() > 0))
+    scope._engine.kept_steps.clear()
+    scope._engine.checks.unbridged.model.model.norm.register_forward_hook(
+        lambda _, __, out: out * (out.abs().sum().item() > 0)
+    )
     assert scope.generate([[5, 6]], **settings) == expected
-    assert not scope.runner.can_be_graphed
+    assert not scope._engine.checks.can_be_graphed
 
 
 @pytest.mark.parametrize("device", [GPU])
 def test_bfloat16_graphs_stay_near_float32(device, folder_of, reference, family):
-    scope = pt.Scope.load(folder_of(family), device=device)
-    assert scope.dtype == torch.bfloat16
+    scope = pt.Scope.load(folder_of(family), device=device, dtype="bfloat16")
     prompt = random_tokens(9)[0]
     tokens = scope.generate([prompt], max_tokens=24, temperature=0, ignore_eos=True)[0].tokens
     logits = reference.run(prompt + tokens)[0][len(prompt) - 1 : -1]
@@ -206,17 +251,16 @@ def test_a_step_of_attention_equals_its_formula(kv_heads, group, mask_kind, dtyp
     module.num_key_value_groups = group
     query, key, value = (torch.randn(2, *size, 8).to(dtype) for size in [(heads, 1), (kv_heads, 5), (kv_heads, 5)])
     mask = torch.randn(2, [1, 1, heads][mask_kind], 1, 5).to(dtype) if mask_kind else None
-    found, _ = _attend(module, query, key, value, mask, scaling=0.3)
-    key, value = (own.float().repeat_interleave(group, dim=1) for own in (key, value))
+    found, _ = grouped_attention(module, query, key, value, mask, scaling=0.3)
+    key, value = (part.float().repeat_interleave(group, dim=1) for part in (key, value))
     weights = (0.3 * query.float() @ key.mT + (mask if mask_kind else 0)).softmax(dim=-1)
     tolerance = 1e-5 if dtype == torch.float32 else 0.03
     torch.testing.assert_close(found.float(), (weights @ value).transpose(1, 2), atol=tolerance, rtol=0)
 
 
-def test_the_quick_attention_lasts_only_for_its_block():
-    before = ALL_ATTENTION_FUNCTIONS["sdpa"]
-    with fast_kernels(torch.nn.Linear(2, 2), False):
-        with fast_kernels(torch.nn.Linear(2, 2), False):
-            pass
-        assert ALL_ATTENTION_FUNCTIONS["sdpa"] is _attend
-    assert ALL_ATTENTION_FUNCTIONS["sdpa"] is before is not _attend
+def test_other_models_keep_their_attention_during_a_call(llama):
+    before, during = ALL_ATTENTION_FUNCTIONS["sdpa"], []
+    llama.generate(
+        [[5]], hooks=[(SITE, lambda state, hook: during.append(ALL_ATTENTION_FUNCTIONS["sdpa"]))], max_tokens=2
+    )
+    assert during == [before, before]

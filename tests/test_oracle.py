@@ -72,7 +72,7 @@ def test_a_plain_peft_oracle_gives_the_same_answers_here(load, folder_of, family
     odds = oracle.probabilities(acts, questions, ["Yes", "No", "sea side"])
     for row, question, _, answer in answers.itertuples(index=False):
         prompt, edits = by_hand(reference, TEXTS[row], question)
-        assert answer == reference.tokenizer.decode(reference.greedy(prompt, 16, edits)).strip()
+        assert answer == reference.text_after(prompt, reference.greedy(prompt, 16, edits)).strip()
         totals = []
         for ids in (reference.tokenizer.encode(own, add_special_tokens=False) for own in odds):
             logits = reference.run(prompt + ids, edits)[0][len(prompt) - 1 : -1]
@@ -94,8 +94,7 @@ def test_gradients_through_shared_slots_equal_the_reference(asker, tmp_path):
         own = asker.capture(TEXTS[row], oracle.sites, at=list(range(-positions, 0)))
         queries.append(Query(torch.cat([own[site] for site in own.sites]), oracle.layers, question, row))
     examples = [Example(prompt, answer) for prompt in oracle.prompter.prompts(queries)]
-    with oracle.adapter.quick_training():
-        answer_loss(oracle.adapter, examples, [oracle.prompter.injection(queries)]).backward()
+    answer_loss(oracle.adapter, examples, [oracle.prompter.injection(queries)]).backward()
     models = (oracle.adapter.peft, reference.peft)
     ours, theirs = ({name: w.grad for name, w in own.named_parameters() if "lora_" in name} for own in models)
     torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=2e-3)

@@ -9,8 +9,8 @@ from reference import random_tokens, script
 
 import parascope_tl as pt
 from parascope_tl.engine import scheduler as sampling
-from parascope_tl.engine.executor import Session
-from parascope_tl.engine.sampler import draw, uniforms
+from parascope_tl.engine.executor import RunningPass
+from parascope_tl.engine.sampler import Sampler, uniforms
 
 GREEDY = {"temperature": 0.0, "ignore_eos": True}
 WATCH = ("blocks.0.attn.hook_z", lambda state, hook: None)
@@ -56,8 +56,8 @@ def test_draws_follow_the_softmax():
     logits = torch.randn(1, 700, generator=torch.Generator().manual_seed(0))
     logits[0, ::3] = -torch.inf
     count = 40_000
-    tokens = draw(logits.clone(), torch.zeros(count, dtype=torch.long), torch.tensor(uniforms(0, 0, 0, count)), 1.5)
-    tokens = tokens.numpy()
+    rows = torch.zeros(count, dtype=torch.long)
+    tokens = Sampler(1.5)(logits.clone(), rows, rows, torch.tensor(uniforms(0, 0, 0, count)))[0].numpy()
     seen, odds = np.bincount(tokens, minlength=700), scipy.special.softmax(logits[0].double().numpy() / 1.5)
     assert not seen[::3].any()
     assert scipy.stats.chisquare(seen[odds > 0], count * odds[odds > 0]).pvalue > 0.01
@@ -83,8 +83,10 @@ def test_a_plain_hook_sees_every_row_at_every_step(scope, route):
 
 
 def test_equal_samples_share_a_row_and_finished_rows_leave(llama, monkeypatch):
-    sizes, passing = [], Session.passing
-    monkeypatch.setattr(Session, "passing", lambda own, frame: sizes.append(len(frame.rows)) or passing(own, frame))
+    sizes, holding = [], RunningPass.holding
+    monkeypatch.setattr(
+        RunningPass, "holding", lambda self, held: sizes.append(len(held.owners)) or holding(self, held)
+    )
     llama.generate(random_tokens(3, 3), samples=8, max_tokens=4, **GREEDY)
     assert sizes == [2] * 4
     sizes.clear()
@@ -92,13 +94,14 @@ def test_equal_samples_share_a_row_and_finished_rows_leave(llama, monkeypatch):
     assert sum(sizes) == sum(len(own.tokens) for own in found) < 8 * 12
     sizes.clear()
     monkeypatch.setattr(sampling, "free_bytes", lambda device: 60_000)
-    assert llama.generate(random_tokens(*[3] * 8), stop=pt.BoundaryRule("letter", "[a-z]"), max_tokens=12) == found
+    more = llama.generate(random_tokens(*[3] * 12), stop=pt.BoundaryRule("letter", "[a-z]"), max_tokens=12)
+    assert more[:8] == found
     assert max(sizes) < 8
 
 
 def test_each_reason_to_stop_is_reported(load, family):
     scope = load(family)
-    scope.runner.backend.generation_config.eos_token_id = [2, 3]
+    scope._engine.backend.generation_config.eos_token_id = [2, 3]
     with script(scope, "\n\nOne.\r\n \r\nTwo.", "Short", [*scope.codec.encode_part("Other"), 3, 9], "long " * 30):
         found = scope.generate([[5]] * 4, stop="paragraph", max_tokens=20, temperature=0.0)
     assert [own.finish for own in found] == ["paragraph", "eos", "eos", "length"]
@@ -128,6 +131,6 @@ def test_the_fast_route_follows_changes_to_the_weights(load, family, change):
 
 
 def test_models_with_separate_qkv_get_the_fast_route(scope, family, model_class):
-    with scope.runner.session() as session:
-        assert bool(session.twin) == (model_class == "bridge" and family not in ("gpt2", "neox"))
-        assert not session.lockstep
+    uses = scope.explain().partition("but")[0]
+    assert ("unbridged" in uses) == ("prefixes" in uses) == (model_class == "bridge" and family not in ("gpt2", "neox"))
+    assert "refilled" in uses

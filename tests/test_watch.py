@@ -6,7 +6,7 @@ from parascope_tl.analysis.forecasting import Forecast, near
 from parascope_tl.cli import main
 from parascope_tl.decoders.baselines import Cheat
 from parascope_tl.decoders.controls import PreviousParagraph
-from parascope_tl.engine import scheduler as sampling
+from parascope_tl.engine import route
 
 SETTINGS = {"max_tokens": 60, "temperature": 1.0, "seed": 2, "ignore_eos": True}
 
@@ -17,9 +17,9 @@ class Spy(pt.Continuation):
         return super().guess(acts, **settings)
 
 
-@pytest.fixture(params=["plain steps", "fixed steps"])
+@pytest.fixture(params=["plain steps", "static steps"])
 def writer(request, folder_of, monkeypatch):
-    monkeypatch.setattr(sampling, "_FIXED_STEP_DEVICES", ("cuda", "cpu") if request.param == "fixed steps" else ())
+    monkeypatch.setattr(route, "STATIC_STEP_DEVICES", ("cuda", "cpu") if request.param == "static steps" else ())
     return pt.Scope.load(folder_of("llama"), dtype="float32", boundary=pt.BoundaryRule("letters", "[a-h]"))
 
 

@@ -21,13 +21,21 @@ MERGING_SPLIT = r" ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|
 
 
 def make_tokenizer(style="split", adds_bos=False):
-    """A tokenizer whose blank line is 'split' (GPT-2), 'merged' (Llama 3) or 'whole' (Gemma)."""
-    core = Tokenizer(models.BPE(byte_fallback=style == "whole"))
-    if style == "whole":
+    """A tokenizer whose blank line is 'split' (GPT-2), 'merged' (Llama 3) or 'whole' (Gemma).
+
+    A 'spaced' one (Llama 2) also puts a space before every text, and takes it off again in decoding.
+    """
+    core = Tokenizer(models.BPE(byte_fallback=style in ("whole", "spaced")))
+    if style in ("whole", "spaced"):
+        is_spaced = style == "spaced"
         core.pre_tokenizer = pre_tokenizers.Sequence(
-            [pre_tokenizers.Split(Regex("\n+"), "isolated"), pre_tokenizers.Metaspace(prepend_scheme="never")]
+            [
+                pre_tokenizers.Split(Regex("\n+"), "isolated"),
+                pre_tokenizers.Metaspace(prepend_scheme="first" if is_spaced else "never"),
+            ]
         )
-        core.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        core.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1, 0)] * is_spaced)
         core.train_from_iterator(TRAINING_TEXT, trainers.BpeTrainer(vocab_size=100, show_progress=False))
         core = _with_byte_tokens(core)
     else:
@@ -65,6 +73,7 @@ FAMILIES = {
     "qwen3": (hf.Qwen3Config, GROUPED, ("merged", False)),
     "gemma2": (hf.Gemma2Config, {**WINDOWED, "attn_logit_softcapping": 2.0}, ("whole", True)),
     "gemma3": (hf.Gemma3TextConfig, {**WINDOWED, "layer_types": ALTERNATING}, ("whole", True)),
+    "llama2": (hf.LlamaConfig, GROUPED, ("spaced", True)),
     "gpt2": (hf.GPT2Config, {}, ("split", False)),
     "neox": (hf.GPTNeoXConfig, {"intermediate_size": 48}, ("split", False)),
 }
@@ -121,6 +130,7 @@ def load_hooked(family, folder, process=False):
     }
     converter, options = {
         "llama": ("llama", llama),
+        "llama2": ("llama", llama),
         "qwen3": ("qwen3", llama | {"use_qk_norm": True}),
         "gemma2": ("gemma", gemma | {"attn_scores_soft_cap": 2.0, "output_logits_soft_cap": 30.0}),
         "gemma3": ("gemma", gemma | {"use_qk_norm": True, "rotary_base": 1000000, "rotary_base_local": 10000}),

@@ -23,8 +23,9 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 import parascope_tl as pt
 from parascope_tl.data.writing_prompts import builtin_prompts
 from parascope_tl.defaults import SMALL_MODEL
+from parascope_tl.engine.loading import as_dtype, pick_dtype
 from parascope_tl.files.tables import write_csv
-from parascope_tl.hardware import pick_device, pick_dtype, reuse_freed_memory
+from parascope_tl.hardware import pick_device, reuse_freed_memory
 
 OURS = "parascope-tl"
 Job = Callable[[], Any]
@@ -66,7 +67,10 @@ class Options:
 class Bench:
     def __init__(self, options: Options) -> None:
         self.options, self.device = options, pick_device(options.device)
-        self.dtype, self.results = pick_dtype(self.device, options.dtype), list[dict[str, Any]]()
+        self.dtype, self.results = (
+            as_dtype(options.dtype) or pick_dtype(self.device, torch.bfloat16),
+            list[dict[str, Any]](),
+        )
         reuse_freed_memory()  # as our commands do; here the peers gain by it too
         torch.backends.cuda.enable_cudnn_sdp(False)  # it would slow the peers, since it plans anew for each length
         if options.shape:

@@ -1,31 +1,42 @@
 """Forecasting each paragraph while the model writes."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Unpack
 
 import pandas as pd
 
 from .. import processes
 from ..decoders.base import Decoder
-from ..engine.recording import BoundaryRecorder
-from ..engine.samples import Sample
+from ..defaults import DOCUMENT_TOKENS
 from ..errors import ParascopeError
-from ..hooks.activations import Activations, Row
+from ..hooks.interventions import Hook
 from ..scope import Scope
 from ..scoring.cosine import Embedder
-from ..text.documents import Document, Paragraph
-from ..text.sampling import Sampling
+from ..text.codec import Prompt
+from ..text.documents import Document, Part, cut
+from ..text.sampling import Sampling, SamplingOptions, shows_sampling
 from ..viz.views import without_escapes
 
 
 @dataclass(frozen=True)
 class Forecast:
+    """A decoder's guess at a paragraph, made before the model wrote it.
+
+    Args:
+        paragraph: The paragraph's number.
+        text: The guess.
+        truth: The paragraph, once it has been written.
+        cosine: Between the two, once it has been written.
+        part: Whether the paragraph is "reasoning" or "answer".
+    """
+
     paragraph: int
     text: str
     truth: str | None = None
-    """The paragraph, once it has been written."""
     cosine: float | None = None
+    part: Part = "answer"
 
 
 Event = str | Forecast
@@ -34,8 +45,14 @@ Event = str | Forecast
 
 @dataclass(frozen=True, repr=False)
 class Watched:
+    """What `watch` gives.
+
+    Args:
+        document: If a callback stopped it, it ends before the forecast paragraph, and its `finish` is "stopped".
+        forecasts: A row for each `Forecast`.
+    """
+
     document: Document
-    """If a callback stopped it, it ends before the forecast paragraph, and its `finish` is 'stopped'."""
     forecasts: pd.DataFrame
 
     def __repr__(self) -> str:
@@ -50,112 +67,104 @@ def print_event(event: Event) -> None:
 
 
 def near(topics: str | Sequence[str], embedder: Embedder, threshold: float = 0.35) -> Callable[[Forecast], bool]:
-    """A callback that stops the writing when a forecast's cosine with one of the topics reaches `threshold`."""
+    """A callback for `watch` that stops the writing when a forecast comes near a topic.
+
+    Args:
+        topics: One text or several.
+        embedder: What measures the cosine.
+        threshold: The cosine with any of the topics at which it stops.
+    """
     vectors = embedder.embed([topics] if isinstance(topics, str) else topics).vectors
     return lambda forecast: bool((vectors @ embedder.embed([forecast.text]).vectors[0]).max() >= threshold)
 
 
+@shows_sampling(max_tokens=DOCUMENT_TOKENS, progress=False)
 def watch(
     scope: Scope,
-    prompt: str,
+    prompt: Prompt,
     decoder: Decoder,
     *,
     callback: Callable[[Forecast], bool | None] | None = None,
     show: Callable[[Event], None] | None = print_event,
     embedder: Embedder | None = None,
-    decoding: Mapping[str, Any] | None = None,
-    chat: bool = True,
-    **settings: Any,
+    decoding: SamplingOptions | None = None,
+    chat: bool | None = None,
+    thinking: bool | None = None,
+    hooks: Sequence[Hook] = (),
+    **settings: Unpack[SamplingOptions],
 ) -> Watched:
-    """Write what `scope.write(prompt, **settings)` would, and forecast each paragraph before it is shown.
+    """Write what `scope.write` would, and forecast each paragraph before it is shown.
 
-    `callback` gets each forecast, and stops the writing by returning True. `decoding` holds the decoder's settings.
+    Args:
+        scope: The model that writes. Its boundary rule says what a paragraph is.
+        prompt: A text or a conversation.
+        decoder: What makes the forecasts.
+        callback: Gets each forecast, and stops the writing by returning True.
+        show: Gets the text as it comes, each forecast, and the forecast again with its score. By default it prints.
+        embedder: What scores the forecasts.
+        decoding: The decoder's sampling settings. By default it writes up to 32 tokens.
+        chat: As in `Scope.write`.
+        thinking: As in `Scope.write`.
+        hooks: Edits for the writing. The decoder runs without them.
+        **settings: The fields of `Sampling`, for the writing.
     """
     if decoder.sees_truth:
         raise ParascopeError(f"{decoder.name} looks at the true paragraph, so it cannot forecast. Use another decoder.")
-    decoding = {"max_tokens": 32, "seed": settings.get("seed", 0), "progress": False} | dict(decoding or {})
-    start = scope.prompt_tokens(prompt, chat)
-    sampling = scope.writing([start], **{"progress": False} | settings)
-    if sampling.samples != 1 or Sampling.of(**decoding).samples != 1:
+    defaults: SamplingOptions = {"max_tokens": 32, "seed": settings.get("seed", 0), "progress": False}
+    decoding = defaults | (decoding or {})
+    if settings.get("samples", 1) != 1 or Sampling.of(**decoding).samples != 1:
         raise ParascopeError("watch follows one document and makes one forecast a paragraph, so leave out `samples`.")
-    embedder, recorder = (
-        embedder or Embedder(device=scope.device),
-        BoundaryRecorder(decoder.sites, scope.boundary),
+    display = _Display(embedder or Embedder(device=scope.device), show or (lambda event: None))
+    pauses = scope.stream(
+        prompt, decoder.sites, on_text=display.text, chat=chat, thinking=thinking, hooks=hooks, **settings
     )
-    with processes.alone(), scope.loop([start], sampling, observer=recorder) as loop:
-        stream = _Stream(scope, prompt, loop.samples[0], recorder, embedder, show or (lambda event: None))
-        while not stream.sample.finish:
-            loop.proceed(until=stream.has_reached_a_boundary)
-            while recorder.kept:
-                acts = stream.take_boundary()
-                forecast = stream.announce(decoder.decode(acts, **decoding)[0][0])
-                if callback and callback(forecast):
-                    return stream.result(acts.rows[0].position + 1 - len(start), "stopped")
-        return stream.result(len(stream.sample.tokens), stream.sample.finish)
+    with processes.alone(), closing(pauses):  # type: ignore[type-var]
+        for document, acts in pauses:
+            if acts is None:
+                break
+            index, boundary = len(display.forecasts), acts.rows[0].position
+            display.text(document.text[: scope.boundary.spans(document.text)[index][0]])
+            display.score(document)
+            # The decoder gets nothing of the paragraph that has begun.
+            before, unwritten = (
+                cut(document, boundary + 1),
+                replace(document.paragraphs[index], text="", end=boundary + 1),
+            )
+            seen = replace(before, paragraphs=[*document.paragraphs[:index], unwritten])
+            forecast = display.announce(
+                decoder.decode(replace(acts, documents={0: seen}), **decoding)[0][0], unwritten.part
+            )
+            if callback and callback(forecast):
+                return Watched(replace(before, finish="stopped"), display.table())
+    display.text(document.text + "\n")
+    display.score(document)
+    return Watched(document, display.table())
 
 
-class _Stream:
-    """Shows the text as it comes, but holds a paragraph back until it has been forecast."""
+class _Display:
+    """Shows the text as it comes, and the forecasts between its paragraphs."""
 
-    def __init__(
-        self,
-        scope: Scope,
-        prompt: str,
-        sample: Sample,
-        recorder: BoundaryRecorder,
-        embedder: Embedder,
-        show: Callable[[Event], None],
-    ) -> None:
-        self.sample, self._scope, self._prompt, self._recorder = sample, scope, prompt, recorder
-        self._embedder, self._show = embedder, show
-        self._forecasts: list[Forecast] = []
-        self._shown = 0
+    def __init__(self, embedder: Embedder, show: Callable[[Event], None]) -> None:
+        self.forecasts: list[Forecast] = []
+        self._embedder, self._show, self._shown = embedder, show, 0
 
-    def has_reached_a_boundary(self) -> bool:
-        if not self._recorder.kept:
-            self._show_up_to(len(self.sample.text))
-        return bool(self._recorder.kept)
+    def text(self, so_far: str) -> None:
+        if len(so_far) > self._shown:
+            self._show(so_far[self._shown :])
+            self._shown = len(so_far)
 
-    def take_boundary(self) -> Activations:
-        """The next boundary, with a document that ends there."""
-        _, count = key = min(self._recorder.kept)
-        vectors, begun = self._recorder.kept.pop(key), self._document(count + 1)
-        index, boundary = len(self._forecasts), begun.paragraphs[len(self._forecasts)].boundary
-        self._show_up_to(self._scope.boundary.spans(begun.text)[index][0])
-        self._score(begun)
-        before = self._document(boundary + 1 - begun.prompt_length)
-        before = replace(before, paragraphs=[*before.paragraphs[:index], Paragraph("", boundary, boundary + 1)])
-        tensors = {site: vector[None, None] for site, vector in vectors.items()}
-        if tensors and boundary + 1 != begun.prompt_length + count:  # its first character took several tokens
-            tensors = self._scope.capture([before.tokens], list(vectors), at=-1).tensors
-        return Activations(tensors, [Row(0, (boundary,), index)], self._scope.identity, {0: before})
+    def announce(self, text: str, part: Part) -> Forecast:
+        self.forecasts.append(Forecast(len(self.forecasts), text, part=part))
+        self._show(self.forecasts[-1])
+        return self.forecasts[-1]
 
-    def announce(self, text: str) -> Forecast:
-        self._forecasts.append(Forecast(len(self._forecasts), text))
-        self._show(self._forecasts[-1])
-        return self._forecasts[-1]
-
-    def result(self, count: int, finish: str) -> Watched:
-        document = self._document(count, finish)
-        if finish != "stopped":
-            self._show_up_to(len(self.sample.text))
-            self._show("\n")
-            self._score(document)
-        columns = ["paragraph", "text", "truth", "cosine"]
-        return Watched(document, pd.DataFrame(map(asdict, self._forecasts), columns=columns))
-
-    def _document(self, count: int, finish: str | None = None) -> Document:
-        return self._scope.document(self._prompt, list(self.sample.prompt), self.sample.tokens[:count], finish)
-
-    def _score(self, document: Document) -> None:
-        if self._forecasts:
-            last = self._forecasts[-1]
+    def score(self, document: Document) -> None:
+        """The latest forecast, whose paragraph is now whole."""
+        for last in self.forecasts[-1:]:
             truth = document.paragraphs[last.paragraph].text
             cosine = float(self._embedder.cosine([truth], [last.text]).cosine[0])
-            self._forecasts[-1] = replace(last, truth=truth, cosine=cosine)
-            self._show(self._forecasts[-1])
+            self.forecasts[-1] = replace(last, truth=truth, cosine=cosine)
+            self._show(self.forecasts[-1])
 
-    def _show_up_to(self, end: int) -> None:
-        if end > self._shown:
-            self._show(self.sample.text[self._shown : end])
-            self._shown = end
+    def table(self) -> pd.DataFrame:
+        return pd.DataFrame(map(asdict, self.forecasts), columns=[column.name for column in fields(Forecast)])

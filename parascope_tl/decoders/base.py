@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from ..errors import ParascopeError
 from ..hooks.activations import Activations
-from ..hooks.attaching import Hook
 from ..hooks.identity import require_sites
+from ..hooks.interventions import Hook
 from ..scope import Scope
 from ..text.sampling import Generation
 

@@ -5,9 +5,8 @@ from typing import Any, Literal
 
 from ..errors import ParascopeError, require_positive
 from ..hooks.activations import Activations
-from ..hooks.attaching import Hook
 from ..hooks.hook_points import SUBLAYER_OUTPUTS, Layers
-from ..hooks.interventions import Patch
+from ..hooks.interventions import Hook, Patch
 from ..scope import Scope
 from .base import BLANK, Decoder, blank_prompt, write_paragraphs
 

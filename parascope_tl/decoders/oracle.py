@@ -14,9 +14,8 @@ from .. import defaults
 from ..errors import ParascopeError, require_positive
 from ..files.formats import Format
 from ..hooks.activations import Activations
-from ..hooks.attaching import Hook
 from ..hooks.identity import ModelIdentity
-from ..hooks.interventions import Inject
+from ..hooks.interventions import Hook, Inject
 from ..oracle.adapter import Adapter
 from ..oracle.config import layers_at, sites_of
 from ..oracle.jobs import adapter_layout

@@ -1,7 +1,9 @@
-"""Everything that differs between TransformerBridge and HookedTransformer."""
+"""Everything that differs between TransformerBridge, HookedTransformer and a model under an adapter."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import einops
@@ -9,89 +11,98 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
+from transformer_lens.hook_points import HookPoint
 from transformer_lens.model_bridge import TransformerBridge
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import GenerationConfig
 
-from ..errors import ParascopeError, loading
+from ..errors import ParascopeError
+from ..hooks.hook_points import STREAM
 from ..hooks.identity import is_processed
-from .kv_cache import KVCache, holds_only_keys_and_values
+from . import private
+from .kv_cache import KVCache, ModelCache
+from .masks import CustomMask
+from .unbridged import UnbridgedModel
 
 Tokens = Int[Tensor, "batch token"]
 Mask = Bool[Tensor, "batch key"]
 Logits = Float[Tensor, "batch token vocab"]
+AnyCache = KVCache | ModelCache | None
 OnCall = Callable[[Tensor, Tensor | None, int], None]
 """Receives a call's tokens, its attention mask if it has one, and how many tokens are cached."""
 
 
-class ModelClass(ABC):
-    generation_config: Any
-    is_plain = False
-    """Whether `root` is an unbridged transformers model, which needs no twin."""
+def call_transformers(
+    model: Any, tokens: Tokens, mask: Mask | CustomMask, positions: Tokens, cache: AnyCache, columns: Tensor | None
+) -> Logits:
+    """Logits of these columns, or of all."""
+    name = _cache_argument(type(model))
+    # A model with no attention takes a mask for its new tokens only.
+    if name == "cache_params" and isinstance(mask, Tensor) and mask.ndim == 2:
+        mask = mask[:, -tokens.shape[1] :]
+    output = model(
+        input_ids=tokens,
+        attention_mask=mask,
+        position_ids=positions,
+        use_cache=cache is not None,
+        # Indices, not a count: for a slice of the states, torch copies a frozen unembedding once per row.
+        logits_to_keep=0 if columns is None else columns,
+        output_attentions=False,
+        **{name: cache.state if isinstance(cache, ModelCache) else cache},
+    )
+    if isinstance(cache, ModelCache):
+        cache.state = output[name]
+    logits = output.logits
+    return logits if columns is None or logits.shape[1] == len(columns) else logits[:, columns.to(logits.device)]
 
-    def __init__(self, model: Any, root: nn.Module, tokenizer: Any) -> None:
-        self.model = model
-        self.base_model = model
-        """The TransformerLens model whose identity this has: under an adapter, the one beneath it."""
-        self.tokenizer = tokenizer or _untouched(model.tokenizer)
+
+@cache
+def _cache_argument(model_class: Any) -> str:
+    return "cache_params" if "cache_params" in inspect.signature(model_class.forward).parameters else "past_key_values"
+
+
+class Backend(ABC):
+    config: Any = None
+    """The transformers config, if there is one."""
+    generation_config: Any
+
+    def __init__(self, model: Any, root: nn.Module) -> None:
+        self.model = self.base_model = model
+        """The TransformerLens model, and the one whose identity it has: under an adapter, the one beneath."""
         self.root: Any = root
         """The module that holds every weight."""
 
     @abstractmethod
-    def forward(self, tokens: Tokens, mask: Mask, cache: KVCache | None, keep: int) -> Logits:
-        """Logits of at least the last `keep` tokens; 0 keeps all."""
+    def forward(
+        self, tokens: Tokens, mask: Mask | CustomMask, positions: Tokens, cache: AnyCache, columns: Tensor | None
+    ) -> Logits:
+        """A pass in which every hook point fires."""
 
     @abstractmethod
     def watch_calls(self, on_call: OnCall) -> list[RemovableHandle]:
         """Report the calls that a user makes on the model directly."""
 
-    def is_processed(self) -> bool:
-        return is_processed(self.base_model)
+    @abstractmethod
+    def embedding(self) -> Float[Tensor, "vocab d_model"]: ...
+
+    @abstractmethod
+    def unembedding(self) -> tuple[nn.Module, Float[Tensor, "vocab d_model"], Float[Tensor, " vocab"] | None]:
+        """The module that makes the logits, with its weight and bias."""
 
     def is_split(self) -> bool:
         """Whether a device map has put its parts in several places."""
         return len(set(getattr(self.root, "hf_device_map", {}).values())) > 1
 
-    def eos_tokens(self) -> frozenset[int]:
-        declared = self.generation_config.eos_token_id
-        tokens = [self.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
-        return frozenset(token for token in tokens if token is not None)
 
+class BridgeBackend(Backend):
+    def __init__(self, model: Any) -> None:
+        super().__init__(model, model.original_model)
+        self.config, self.generation_config = self.root.config, self.root.generation_config
+        require_causal(self.config, model.cfg.model_name)
 
-def _untouched(altered: Any) -> Any:
-    if altered is None:
-        raise ParascopeError("The model has no tokenizer. Pass one: Scope(model, tokenizer=...).")
-    if not altered.name_or_path:
-        return altered
-    with loading("tokenizer", altered.name_or_path):
-        fresh = AutoTokenizer.from_pretrained(altered.name_or_path, trust_remote_code=False)
-    fresh.chat_template = altered.chat_template
-    return fresh
-
-
-def call_transformers(model: Any, tokens: Tokens, mask: Mask, cache: KVCache | None, keep: int) -> Logits:
-    return model(
-        input_ids=tokens,
-        attention_mask=mask,
-        position_ids=(mask.cumsum(dim=1) - 1).clamp(min=0)[:, -tokens.shape[1] :],
-        past_key_values=cache,
-        use_cache=cache is not None,
-        logits_to_keep=keep,
-        output_attentions=False,
-    ).logits
-
-
-class Bridge(ModelClass):
-    def __init__(self, model: Any, tokenizer: Any) -> None:
-        super().__init__(model, model.original_model, tokenizer)
-        config = model.original_model.config
-        if config.is_encoder_decoder or not holds_only_keys_and_values(config.get_text_config()):
-            raise ParascopeError(
-                f"{model.cfg.model_name} has an encoder or recurrent layers. Use a causal attention decoder."
-            )
-        self.generation_config = model.original_model.generation_config
-
-    def forward(self, tokens: Tokens, mask: Mask, cache: KVCache | None, keep: int) -> Logits:
-        return call_transformers(self.root, tokens, mask, cache, keep)
+    def forward(
+        self, tokens: Tokens, mask: Mask | CustomMask, positions: Tokens, cache: AnyCache, columns: Tensor | None
+    ) -> Logits:
+        return call_transformers(self.root, tokens, mask, positions, cache, columns)
 
     def watch_calls(self, on_call: OnCall) -> list[RemovableHandle]:
         def report(module: nn.Module, args: tuple, kwargs: dict) -> None:
@@ -102,20 +113,70 @@ class Bridge(ModelClass):
 
         return [self.root.register_forward_pre_hook(report, with_kwargs=True)]
 
+    def embedding(self) -> Float[Tensor, "vocab d_model"]:
+        return self.root.get_input_embeddings().weight
 
-class Hooked(ModelClass):
-    def __init__(self, model: Any, tokenizer: Any) -> None:
-        super().__init__(model, model, tokenizer)
+    def unembedding(self) -> tuple[nn.Module, Float[Tensor, "vocab d_model"], Float[Tensor, " vocab"] | None]:
+        head: Any = private.unwrapped(self.root.get_output_embeddings())
+        return head, head.weight, head.bias
+
+
+def require_causal(config: Any, name: str) -> None:
+    if config.is_encoder_decoder or "MaskedLM" in str(config.architectures):
+        raise ParascopeError(f"{name} has an encoder, so it does not only predict the next token. Use a causal model.")
+
+
+class AdapterBackend(BridgeBackend):
+    """An unbridged copy that an adapter may wrap, with hook points of its own on the residual stream."""
+
+    def __init__(self, base: Backend) -> None:
+        if not isinstance(base, BridgeBackend) or is_processed(base.base_model):
+            raise ParascopeError("LoRA training needs a TransformerBridge on unprocessed weights. Use Scope.load.")
+        self.unbridged = UnbridgedModel(base.root, merge=True)
+        for module in self.unbridged.model.modules():  # PEFT freezes what it wraps, but must not freeze the user's
+            for name, weight in module.named_parameters(recurse=False):
+                if weight.requires_grad:
+                    module.register_parameter(name, nn.Parameter(weight.data, requires_grad=False))
+        super().__init__(_HookPointsOnly(base.model, self.unbridged))
+        self.base_model = base.base_model
+
+    def forward(
+        self, tokens: Tokens, mask: Mask | CustomMask, positions: Tokens, cache: AnyCache, columns: Tensor | None
+    ) -> Logits:
+        with self.unbridged.relaying(self.unbridged.places):
+            return super().forward(tokens, mask, positions, cache, columns)
+
+
+class _HookPointsOnly(nn.Module):
+    """As much of TransformerLens's interface as the engine uses."""
+
+    def __init__(self, bridge: Any, unbridged: UnbridgedModel) -> None:
+        super().__init__()
+        self.original_model, self.cfg, self.tokenizer = unbridged.model, bridge.cfg, None
+        self.hook_dict, places = {}, {}
+        for name, original in bridge.hook_dict.items():
+            if name.rpartition(".")[2] in STREAM and original in unbridged.places:
+                point = self.hook_dict[name] = HookPoint()
+                point.name, places[point] = name, unbridged.places[original]
+        self.points, unbridged.places = nn.ModuleList(places), places
+
+    def add_hook(self, name: str, hook: Any) -> None:
+        self.hook_dict[name].add_hook(hook)
+
+
+class HookedBackend(Backend):
+    def __init__(self, model: Any) -> None:
+        super().__init__(model, model)
         try:
-            self.generation_config = GenerationConfig.from_pretrained(self.tokenizer.name_or_path)
-        except (OSError, ValueError):  # many models ship none
+            self.generation_config = GenerationConfig.from_pretrained(model.tokenizer.name_or_path)
+        except (OSError, ValueError, AttributeError):  # many models ship none
             self.generation_config = GenerationConfig()
 
-    def forward(self, tokens: Tokens, mask: Mask, cache: KVCache | None, keep: int) -> Logits:
+    def forward(self, tokens: Tokens, mask: Any, positions: Tokens, cache: Any, columns: Tensor | None) -> Logits:
         lens_cache = None if cache is None else _LensCache(cache, mask.long(), self.model.cfg)
-        own_mask = mask[:, -tokens.shape[1] :].long()
-        with self.model.unembed.register_forward_pre_hook(lambda _, args: args[0][:, -keep:]):
-            return self.model(tokens, attention_mask=own_mask, past_kv_cache=lens_cache)
+        kept = slice(None) if columns is None else columns
+        with self.model.unembed.register_forward_pre_hook(lambda _, args: args[0][:, kept]):
+            return self.model(tokens, attention_mask=mask[:, -tokens.shape[1] :].long(), past_kv_cache=lens_cache)
 
     def watch_calls(self, on_call: OnCall) -> list[RemovableHandle]:
         # `generate` and `run_with_hooks` bypass the model's own __call__, so listen at its first modules.
@@ -123,7 +184,6 @@ class Hooked(ModelClass):
 
         def before_embed(module: nn.Module, args: tuple) -> None:
             embedded[:] = args[:1]
-            on_call(args[0], None, 0)
 
         def before_block(module: nn.Module, args: tuple, kwargs: dict) -> None:
             entry = kwargs.get("past_kv_cache_entry")
@@ -132,8 +192,15 @@ class Hooked(ModelClass):
 
         return [
             self.model.embed.register_forward_pre_hook(before_embed),
+            self.model.embed.register_forward_pre_hook(lambda _, args: on_call(args[0], None, 0)),
             self.model.blocks[0].register_forward_pre_hook(before_block, with_kwargs=True),
         ]
+
+    def embedding(self) -> Float[Tensor, "vocab d_model"]:
+        return self.model.W_E
+
+    def unembedding(self) -> tuple[nn.Module, Float[Tensor, "vocab d_model"], Float[Tensor, " vocab"] | None]:
+        return self.model.unembed, self.model.W_U.T, self.model.b_U
 
 
 class _LensCache:
@@ -161,15 +228,10 @@ class _LensCacheEntry:
         return [einops.rearrange(held, "b head token d -> b token head d") for held in whole]
 
 
-def wrap(model: Any, tokenizer: Any) -> ModelClass:
-    if isinstance(model, ModelClass):
-        return model
-    if isinstance(model, TransformerBridge):
-        return Bridge(model, tokenizer)
+def is_lens_model(model: Any) -> bool:
     # By name, because TransformerLens 4 no longer has the class.
-    if any(base.__name__ == "HookedTransformer" for base in type(model).__mro__):
-        return Hooked(model, tokenizer)
-    raise ParascopeError(
-        f"Scope wraps a TransformerBridge or a HookedTransformer, not a {type(model).__name__}. "
-        "For a name or folder, use Scope.load."
-    )
+    return isinstance(model, TransformerBridge) or any(c.__name__ == "HookedTransformer" for c in type(model).__mro__)
+
+
+def backend_of(model: Any) -> Backend:
+    return BridgeBackend(model) if isinstance(model, TransformerBridge) else HookedBackend(model)

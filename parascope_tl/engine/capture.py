@@ -1,6 +1,6 @@
-"""Reading chosen positions at chosen hook points, and computing no more than that needs."""
+"""Reading chosen positions at chosen hook points: in passes of their own, or while the model writes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import accumulate
 
@@ -12,12 +12,12 @@ from tqdm.auto import tqdm
 from .. import processes
 from ..errors import ParascopeError
 from ..hardware import bar_options
-from ..hooks import positions
-from ..hooks.attaching import Hook
-from ..hooks.positions import Hits
-from .engine import Runner
-from .packing import Layout
-from .reading import Reader
+from ..hooks.positions import TokenIndices, has_key_axis
+from ..text.boundaries import BoundaryRule
+from .batch import Sample
+from .engine import Call, Engine
+from .packing import PackedBatch
+from .route import Speedup
 
 
 class _AllRead(BaseException):
@@ -25,50 +25,40 @@ class _AllRead(BaseException):
 
 
 def capture(
-    runner: Runner,
-    inputs: Sequence[Sequence[int]],
-    wanted: Sequence[Sequence[int]],
-    sites: Sequence[str],
-    hooks: Sequence[Hook] = (),
-    batch_size: int | None = None,
-    progress: bool = True,
+    engine: Engine, call: Call, wanted: Sequence[Sequence[int]], sites: Sequence[str], progress: bool = True
 ) -> dict[str, Shaped[Tensor, "vector ..."]]:
-    """For each site, on the CPU, the vectors at each input's `wanted` positions, input after input."""
-    if not sites:
+    """For each site, on the CPU, the vectors at each sequence's `wanted` positions, sequence after sequence."""
+    if not sites or not any(wanted):
         return {}
-    lengths = torch.tensor([len(tokens) for tokens in inputs])
-    needed = [max(own) + 1 for own in wanted]
-    collector = _Collector(wanted, max(needed))
-    readers = [Reader(site, runner, lambda: collector.hits, collector.receive) for site in sites]
-    with runner.session(hooks, readers) as session:
-        first_edits, _ = session.edit_span(lengths, 0)
-        sequences = inputs
-        if not session.lockstep:
-            sequences = [tokens[:count] for tokens, count in zip(inputs, needed, strict=True)]
-            collector.stop_after = len(sites)
-        layouts: Sequence[Layout] = list(session.arrange(sequences, first_edits, most_rows=batch_size))
+    collector = _Collector(engine, sites, wanted)
+    with engine.running(call, collector.readers) as executor:
+        lists, route = executor.sequences.tokens, executor.route
+        if route.uses(Speedup.REGROUPING):  # then nothing depends on the later tokens and layers
+            lists = [tokens[: max(places, default=0) + 1] for tokens, places in zip(lists, wanted, strict=True)]
+            collector.stops_early = True
+        passes: Sequence[PackedBatch] = list(executor.pack(lists, most_rows=call.batch_size))
+        passes = [packed for packed in passes if any(wanted[member] for member in packed.members)]
         # A process with nothing to read would not know the shapes, so a job of a few passes is not shared.
-        is_shared = len(layouts) >= processes.count()
-        layouts = processes.share(layouts) if is_shared else layouts
-        sizes = [int(layout.mask.sum()) for layout in layouts]
+        is_shared = len(passes) >= processes.count() and not route.rows_are_watched
+        passes = processes.share(passes) if is_shared else passes
+        sizes = [int(packed.mask.sum()) for packed in passes]
 
-        def read(layout: Layout) -> None:
-            collector.expect(layout)
-            with suppress(_AllRead):
-                last = layout.places([(layout.members[0], -1)])
-                session.logits_at(layout, layout.frame(torch.arange(len(inputs)), lengths), last)
-            collector.store()
+        def read(packed: PackedBatch) -> None:
+            if collector.expect(packed):
+                with suppress(_AllRead):
+                    executor.prefill(packed, packed.places([(packed.members[0], -1)]))
+                collector.store()
 
         with tqdm(total=sum(sizes), desc="capturing", unit="token", **bar_options(progress)) as bar:
-            for layout, size in zip(layouts, sizes, strict=True):
-                session.within_memory(layout, read)
+            for packed, size in zip(passes, sizes, strict=True):
+                executor.within_memory(packed, read)
                 bar.update(size)
-    whole = {site: processes.total(own) if is_shared else own for site, own in sorted(collector.tensors.items())}
+    whole = {site: processes.total(part) if is_shared else part for site, part in sorted(collector.tensors.items())}
     return {site: require_finite(site, whole[site]) for site in sites}
 
 
 def require_finite(site: str, vectors: Tensor) -> Tensor:
-    broken = vectors.isnan() if positions.has_key_axis(site) else ~vectors.isfinite()
+    broken = vectors.isnan() if has_key_axis(site) else ~vectors.isfinite()
     if broken.any():
         raise ParascopeError(
             f"{site} holds NaN or infinity. Check the hooks; if the model is in float16, load it in bfloat16 "
@@ -78,33 +68,98 @@ def require_finite(site: str, vectors: Tensor) -> Tensor:
 
 
 class _Collector:
-    def __init__(self, wanted: Sequence[Sequence[int]], keys: int) -> None:
-        self._wanted, self._starts, self._keys = wanted, [0, *accumulate(map(len, wanted))], keys
+    def __init__(self, engine: Engine, sites: Sequence[str], wanted: Sequence[Sequence[int]]) -> None:
+        self._wanted, self._starts = wanted, [0, *accumulate(map(len, wanted))]
+        self._keys = max(max(places, default=0) for places in wanted) + 1
+        self.readers = [engine.reader(site, self._receive) for site in sites]
         self.tensors: dict[str, Tensor] = {}
-        self.stop_after: int | None = None
+        self.stops_early = False
 
-    def expect(self, layout: Layout) -> None:
-        wanted = [(row, position) for row in layout.members for position in self._wanted[row]]
-        self.hits = Hits.at(layout.places(wanted))
-        self._places = torch.cat([torch.arange(*self._starts[row : row + 2]) for row in layout.members])
+    def expect(self, packed: PackedBatch) -> bool:
+        """Whether anything is wanted from this pass."""
+        if not (wanted := [(member, position) for member in packed.members for position in self._wanted[member]]):
+            return False
+        indices = TokenIndices.at(packed.places(wanted))
+        for reader in self.readers:
+            reader.wanted = indices
+        self._places = torch.cat([torch.arange(*self._starts[member : member + 2]) for member in packed.members])
         self._positions = torch.tensor([position for _, position in wanted])
         self._seen: dict[str, Tensor] = {}
-
-    def receive(self, site: str, vectors: Shaped[Tensor, "hit ..."]) -> None:
-        self._seen[site] = vectors
-        if len(self._seen) == self.stop_after:
-            raise _AllRead
+        return True
 
     def store(self) -> None:
         """After the pass, because each transfer waits for the device."""
         for site, on_device in self._seen.items():
             vectors = on_device.cpu()
-            if positions.has_key_axis(site):
+            if has_key_axis(site):
                 vectors = self._with_all_keys(vectors, 0.0 if site.endswith("pattern") else -torch.inf)
             if site not in self.tensors:
                 self.tensors[site] = vectors.new_zeros(self._starts[-1], *vectors.shape[1:])
             self.tensors[site][self._places] = vectors
 
-    def _with_all_keys(self, vectors: Shaped[Tensor, "hit head key"], unseen: float) -> Tensor:
+    def _receive(self, site: str, vectors: Shaped[Tensor, "token ..."]) -> None:
+        self._seen[site] = vectors
+        if self.stops_early and len(self._seen) == len(self.readers):
+            raise _AllRead
+
+    def _with_all_keys(self, vectors: Shaped[Tensor, "token head key"], unseen: float) -> Tensor:
         padded = torch.nn.functional.pad(vectors, (0, self._keys - vectors.shape[-1]))
         return padded.masked_fill(torch.arange(self._keys) > self._positions[:, None, None], unseen)
+
+
+class BoundaryRecorder:
+    """Keeps each boundary's activations while the model writes, which saves a second pass over the text.
+
+    A token is known to be a boundary only once the next is drawn, so every step is read and few are kept.
+    """
+
+    def __init__(self, rule: BoundaryRule) -> None:
+        self.kept: dict[tuple[Sample, int], dict[str, Tensor]] = {}
+        """Vectors by site, for a sample and the number of tokens that it had generated."""
+        self._units_begun = 0
+        self._rule = rule
+        self._last_unit_start: dict[Sample, int] = {}
+        self._text_length: dict[Sample, int] = {}
+
+    def __call__(self, samples: Sequence[Sample], rows: Sequence[int], vectors: dict[str, Tensor]) -> None:
+        chosen = [(sample, row) for sample, row in zip(samples, rows, strict=True) if self._may_begin_unit(sample)]
+        if not chosen or not vectors:
+            return
+        flat = [vector.flatten(1) for vector in vectors.values()]
+        # One transfer for all the sites.
+        moved = torch.cat([part.to(flat[0].device) for part in flat], dim=1)[[row for _, row in chosen]].cpu()
+        parts = moved.split([part.shape[1] for part in flat], dim=1)
+        for place, (sample, _) in enumerate(chosen):
+            self.kept[sample, len(sample.tokens) - 1] = {
+                site: part[place].to(like.dtype).reshape(like.shape[1:])
+                for (site, like), part in zip(vectors.items(), parts, strict=True)
+            }
+
+    def pause_at_the_next_unit(self, until_then: Callable[[], object]) -> Callable[[], bool]:
+        """A test for the scheduler, which calls `until_then` whenever it says to go on."""
+        begun = self._units_begun
+
+        def should_pause() -> bool:
+            if self._units_begun == begun:
+                until_then()
+            return self._units_begun > begun
+
+        return should_pause
+
+    def add(self, keys: Sequence[tuple[Sample, int]], vectors: dict[str, Tensor]) -> None:
+        self.kept |= {key: {site: part[place] for site, part in vectors.items()} for place, key in enumerate(keys)}
+
+    def take(self, keys: Sequence[tuple[Sample, int]], sites: Sequence[str]) -> dict[str, Tensor]:
+        return {s: require_finite(s, torch.stack([self.kept[key][s] for key in keys])) for s in (sites if keys else ())}
+
+    def _may_begin_unit(self, sample: Sample) -> bool:
+        known, length = self._last_unit_start.get(sample), self._text_length.get(sample, 0)
+        self._text_length[sample] = len(sample.text)
+        if len(sample.text) == length:  # part of a character, which may turn out to be a unit's first
+            return not sample.finish and (known is None or self._rule.is_complete(sample.text[known:] + " "))
+        spans = self._rule.spans(sample.text[known or 0 :])
+        if len(spans) <= (known is not None):
+            return False
+        self._last_unit_start[sample] = (known or 0) + spans[-1][0]
+        self._units_begun += 1
+        return True

@@ -1,9 +1,12 @@
-"""Forward passes under hooks, each by the quickest route that still fires every hook."""
+"""One model's engine: it holds the hooks that are on the model, and starts each call on its route."""
 
-import operator
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from jaxtyping import Bool
@@ -11,173 +14,256 @@ from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 
 from ..errors import ParascopeError
-from ..hooks.attaching import Hook, PositionedHook, attached, to_lens_hooks
+from ..hooks.attaching import EditHook, KeyBias, PositionedHook, ScoreBiasHook, attached, to_lens_hooks
 from ..hooks.hook_points import SUBLAYER_OUTPUTS, HookPoints
-from ..hooks.interventions import Intervention
-from ..hooks.positions import Frame
-from . import checks as wiring
-from .backends import ModelClass
-from .executor import Session
+from ..hooks.interventions import Hook
+from ..hooks.positions import Sequences, TokenMap
+from . import private
+from .backends import AdapterBackend, Backend, backend_of
+from .changes import Settings, Snapshot, foreign_hooks
+from .checks import ModelChecks
+from .executor import ClearPadding, Executor, Reader, RunningPass
 from .kernels import attention_for_changing_shapes, fast_kernels
-from .static_steps import FixedSteps
-from .unbridged import Twin, through
+from .route import Route, Situation, Speedup
+from .static_steps import KeptSteps
+from .unbridged import through
+
+_ENGINES: "WeakValueDictionary[int, Engine]" = WeakValueDictionary()
+# Seconds for which a thread waits on another that holds hooks on the model and makes no call.
+_PATIENCE = 10.0
 
 
-class Runner:
-    def __init__(self, backend: ModelClass) -> None:
-        self.backend = backend
-        self.model = backend.model
+@dataclass(frozen=True)
+class Call:
+    """What is asked of the engine. Without sequences, it can only say which route it would take."""
+
+    sequences: Sequences | None
+    hooks: Sequence[Hook] = ()
+    fast: bool = True
+    contrast_hooks: Sequence[Hook] = ()
+    batch_size: int | None = None
+    samples: int = 1
+    is_long: bool = False
+    """Whether there will be enough passes to repay some preparation."""
+    gradients: bool = False
+
+
+def engine_of(model: Any) -> "Engine":
+    """Scopes on one model share its engine, so that each knows of the other's hooks."""
+    engine = _ENGINES.get(id(model)) or Engine(backend_of(model))
+    return _ENGINES.setdefault(id(model), engine)
+
+
+class Engine:
+    def __init__(self, backend: Backend) -> None:
+        self.backend, self.model = backend, backend.model
         self.points = HookPoints(self.model.hook_dict, self.model.cfg.n_layers)
-        self._positioned: list[PositionedHook] = []
-        self.frame: Frame | None = None
-        self.in_own_pass = False
-        self.own_points: dict[str, nn.Module] = {}
-        self._parts: list[Any] = []
-        self.modules: list[nn.Module] = []
-        self.twin: Twin | None = None
-        self.takes_own_masks = self.can_be_graphed = False
-        self._kept_steps: FixedSteps | None = None
-        self._kept_addresses: list[int] = []
-        self._sublayers_checked = False
+        self.checks = ModelChecks(backend, self.points)
+        self.kept_steps = KeptSteps(backend.root)
+        self._running_pass = RunningPass()
+        self._positioned: dict[PositionedHook, int] = {}
+        """Our hooks that are on the model, with torch's number for each."""
+        self._biases: list[KeyBias] = []
+        self._custom_points: dict[str, nn.Module] = {}
+        self._modules: list[nn.Module] = []
+        self._snapshot: Snapshot | None = None
+        self._first_settings: Settings = {}
+        self._changed_setting: str | None = None
+        self._foreign_code: str | None = None
+        self._lock, self._calls_begun, self._calls_ended = threading.RLock(), 0, 0
 
     @property
     def device(self) -> torch.device:
-        return next(self.backend.root.parameters()).device
+        return next((w.device for w in self.backend.root.parameters() if not w.is_meta), torch.device("cpu"))
 
-    def current_frame(self) -> Frame:
-        assert self.frame is not None, "a positioned hook fired outside a forward pass of the whole model"
-        return self.frame
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.backend.embedding().dtype
+
+    def active_hooks(self) -> list[Any]:
+        """The interventions and biases that are on the model, then the hooks of which nothing is known."""
+        with self._turn():
+            edits = dict.fromkeys(hook.intervention for hook in self._positioned if isinstance(hook, EditHook))
+            if private.missing(self.backend.root):
+                return [*edits, private.missing]
+            others = foreign_hooks(self._walk(), self._positioned.values())
+            return [*edits, *(bias.source for bias in self._biases), *(hook for _, hook in others)]
 
     @contextmanager
-    def hooked(self, hooks: Sequence[Hook]) -> Iterator[None]:
-        """Keep hooks on the model, for our passes and for the user's own calls."""
-        pairs = to_lens_hooks(hooks, self.points, self.current_frame)
-        with ExitStack() as stack:
-            for site, function in pairs:
-                if isinstance(function, PositionedHook):
-                    self._check_sublayers(site)
-                    self._positioned.append(function)
-                    stack.callback(self._positioned.remove, function)
-                stack.enter_context(attached(self.model, self.points[site], site, function, site in self.own_points))
-            for handle in self.backend.watch_calls(self._note_direct_call):
+    def hooked(self, hooks: Sequence[Hook], describe: Callable[[list[list[int]]], Sequences]) -> Iterator[None]:
+        """Keep hooks on the model, for our passes and for the user's own calls, whose tokens `describe` is given."""
+        with self._turn(), ExitStack() as stack:
+            self._refresh()
+            if (biases := self._attach(stack, hooks)) and not isinstance(self.backend, AdapterBackend):
+                self._bias_scores(stack, biases, in_our_passes=False)
+            for handle in self.backend.watch_calls(partial(self._note_direct_call, describe)):
                 stack.enter_context(handle)
+            stack.callback(self._running_pass.forget_direct_call)
             yield
 
     @contextmanager
-    def own_point(self, name: str, after: nn.Module) -> Iterator[None]:
+    def custom_point(self, name: str, after: nn.Module) -> Iterator[None]:
         if name in self.points.by_name:
             raise ParascopeError(f"There is already a hook point called {name!r}. Choose another name.")
-        if after not in _walk([self.model, self.backend.root]):
+        if after not in {*self.model.modules(), *self.backend.root.modules()}:
             raise ParascopeError(
                 f"This {type(after).__name__} is not a module of the model. Take one from scope.model."
             )
         point = HookPoint()
         point.name = name
-
-        def relay(module: nn.Module, args: tuple, output: Any) -> Any:
-            return through(point, output)
-
-        with ExitStack() as stack, after.register_forward_hook(relay):
-            self.own_points[name] = point
+        with self._turn(), ExitStack() as stack, after.register_forward_hook(lambda _, __, out: through(point, out)):
+            self._custom_points[name] = point
             stack.callback(self._name_points)
-            stack.callback(self.own_points.pop, name)
+            stack.callback(self._custom_points.pop, name)
             self._name_points()
             yield
 
-    def _name_points(self) -> None:
-        self.points.by_name = {**self.model.hook_dict, **self.own_points}
+    def route(self, call: Call) -> Route:
+        with self._turn(), ExitStack() as stack:
+            return self._begin(stack, call, ())[1]
 
     @contextmanager
-    def session(
-        self,
-        hooks: Sequence[Hook] = (),
-        readers: Sequence[PositionedHook] = (),
-        *,
-        long: bool = False,
-        gradients: bool = False,
-    ) -> Iterator[Session]:
-        """`long` says that there will be enough passes to repay some preparation."""
-        self.refresh()
-        hooks = [hooks] if isinstance(hooks, Intervention) else hooks
-        with ExitStack() as stack:
-            stack.enter_context(self.hooked([*hooks, *((reader.site, reader) for reader in readers)]))  # type: ignore[misc]
-            stack.enter_context(torch.set_grad_enabled(gradients))
+    def running(self, call: Call, readers: Sequence[Reader] = ()) -> Iterator[Executor]:
+        """Yield what runs the call's passes. Its hooks are on the model for the length of the block."""
+        assert call.sequences is not None
+        with self._turn(), ExitStack() as stack:
+            self._calls_begun += 1
+            stack.callback(lambda: setattr(self, "_calls_ended", self._calls_ended + 1))
+            stack.enter_context(torch.set_grad_enabled(call.gradients))
             if self.device.type == "cuda":
                 stack.enter_context(torch.cuda.device(self.device))
                 stack.enter_context(attention_for_changing_shapes())
-            session = Session(self, self._positioned)
-            if session.twin:
-                stack.enter_context(session.twin.relaying(session.hooked_points))
-            if session.plain and not gradients:
-                stack.enter_context(fast_kernels(session.plain, may_copy=long))
-            yield session
+            situation, route = self._begin(stack, call, readers)
+            route.require_possible(len(call.sequences) * call.samples, call.batch_size)
+            if self._biases and not route.bias_in_mask:
+                self._bias_scores(stack, self._biases, in_our_passes=True)
+            unbridged: Any = self.checks.unbridged if route.uses(Speedup.UNBRIDGED) else None
+            if unbridged:
+                points = {*situation.positioned.values(), *situation.plain_hooks}
+                stack.enter_context(unbridged.relaying(filter(self.checks.relays, points)))
+                stack.enter_context(fast_kernels(unbridged.model, call.is_long, call.gradients))
+            yield Executor(
+                self.backend, unbridged and unbridged.model, route, situation, self._running_pass, self.device
+            )
 
-    def keep_steps(self, steps: FixedSteps | None) -> None:
-        """Hold these graphs in place of any earlier ones."""
-        if self._kept_steps:
-            self._kept_steps.cache.release()
-        self._kept_steps, self._kept_addresses = steps, self._addresses() if steps else []
+    def reader(self, site: str, receive: Callable[[str, Tensor], None]) -> Reader:
+        return Reader(site, self._running_pass.ours, receive)
 
-    def take_steps(self, purpose: tuple) -> FixedSteps | None:
-        """The kept graphs if they serve. A graph reads the weights by address, which `.data =` can change."""
-        kept = self._kept_steps
-        if kept and kept.purpose == purpose and self._kept_addresses == self._addresses():
-            self._kept_steps = None
-            return kept
-        self.keep_steps(None)
-        return None
+    def _begin(self, stack: ExitStack, call: Call, readers: Sequence[Reader]) -> tuple[Situation, Route]:
+        self._refresh()
+        if self.dtype == torch.float16:
+            for site in self.points.select("hook_resid_post"):
+                self._add(stack, site, ClearPadding(site, self._running_pass.ours))
+        self._attach(stack, call.hooks, contrast=False)
+        self._attach(stack, call.contrast_hooks, contrast=True)
+        for reader in readers:
+            self._add(stack, reader.site, reader)
+        hooked = foreign_hooks([*self._modules, *self._custom_points.values()], set(self._positioned.values()))
+        situation = Situation(
+            fast=call.fast,
+            device_type=self.device.type,
+            missing_name=private.missing(self.backend.root),
+            changed_setting=self._changed_setting,
+            foreign_code=self._foreign_code,
+            has_dropout=self.backend.root.training and not isinstance(self.backend, AdapterBackend),
+            plain_hooks={module: getattr(module, "name", None) or type(module).__name__ for module, _ in hooked},
+            positioned={h: self.points[h.site] for h in self._positioned if not isinstance(h, ScoreBiasHook)},
+            biases=list(self._biases),
+            sequences=call.sequences,
+        )
+        return situation, Route(situation, self.checks)
 
-    def _addresses(self) -> list[int]:
-        return [part.data_ptr() for part in self._parts if isinstance(part, Tensor)]
+    def _attach(self, stack: ExitStack, hooks: Sequence[Hook], contrast: bool | None = None) -> list[KeyBias]:
+        """With `contrast` set, the hooks are one call's. Otherwise they also act on the user's own calls."""
+        current = self._running_pass.any if contrast is None else self._running_pass.ours
+        pairs, biases = to_lens_hooks(hooks, self.points, current, contrast)
+        for site, function in pairs:
+            self._add(stack, site, function)
+        for bias in biases:
+            self._biases.append(bias)
+            stack.callback(self._biases.remove, bias)
+        return biases
 
-    def _note_direct_call(self, tokens: Tensor, mask: Tensor | None, cached: int) -> None:
-        if self.in_own_pass:
+    def _bias_scores(self, stack: ExitStack, biases: Sequence[KeyBias], in_our_passes: bool) -> None:
+        current = self._running_pass.ours if in_our_passes else self._running_pass.direct
+        if not self.checks.score_sites:
+            raise ParascopeError("This model's attention scores cannot be changed here. Leave out the AttentionBias.")
+        for bias in biases:
+            for site in self.checks.score_sites:
+                self._add(stack, site, ScoreBiasHook(site, current, bias))
+
+    def _add(self, stack: ExitStack, site: str, function: Callable[..., Any]) -> None:
+        if isinstance(function, PositionedHook) and site.endswith(SUBLAYER_OUTPUTS):
+            self.checks.require_additive_sublayers()
+        is_custom = site in self._custom_points
+        number = stack.enter_context(attached(self.model, self.points[site], site, function, is_custom))
+        if isinstance(function, PositionedHook):
+            self._positioned[function] = number
+            stack.callback(self._positioned.pop, function)
+
+    def _refresh(self) -> None:
+        """Forget what was found out about the model whenever one of its modules, tensors or settings has changed."""
+        if private.missing(self.backend.root):
             return
-        real = self._real_tokens(tokens.cpu(), cached) if mask is None or mask.ndim != 2 else mask.bool().cpu()
-        rows, new = torch.arange(len(real)), tokens.shape[1]
-        if cached and self.frame is not None and len(self.frame.lengths) == len(rows):
-            self.frame = Frame.of(real, new, rows, self.frame.lengths)
-        else:
-            self.frame = Frame.of(real, new, rows, real.sum(dim=1))
+        config, self._modules = self.backend.config, self._walk()
+        snapshot = Snapshot(self._modules, [self.model.cfg, *([config, config.get_text_config()] if config else [])])
+        if self._snapshot is not None and snapshot == self._snapshot:
+            return
+        self._name_points()
+        self.kept_steps.clear()
+        self.checks, self._snapshot = ModelChecks(self.backend, self.points), snapshot
+        self._foreign_code, settings = snapshot.foreign_code(), snapshot.settings()
+        if not self._first_settings or isinstance(self.backend, AdapterBackend):  # which has no bridge to differ from
+            self._first_settings = settings
+        changed = (
+            name for (owner, name), first in self._first_settings.items() if settings.get((owner, name), first) != first
+        )
+        self._changed_setting = next(changed, None)
+
+    def _walk(self) -> list[nn.Module]:
+        return private.walk([self.model, self.backend.root])
+
+    def _name_points(self) -> None:
+        self.points.rename({**self.model.hook_dict, **self._custom_points})
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Hooks sit on the model itself, so threads take turns."""
+        calls = self._calls_ended
+        while not self._lock.acquire(timeout=_PATIENCE):
+            if self._calls_begun == self._calls_ended == calls:
+                raise ParascopeError(
+                    "Another thread keeps hooks on this model with scope.hooks. Pass hooks= to each call instead."
+                )
+            calls = self._calls_ended
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+    def _note_direct_call(
+        self, describe: Callable[[list[list[int]]], Sequences], tokens: Tensor, mask: Tensor | None, cached: int
+    ) -> None:
+        if self._running_pass.ours():
+            return
+        ids = tokens.cpu() if tokens.ndim == 2 else torch.zeros(tokens.shape[:2], dtype=torch.long)
+        real = self._real_tokens(ids, cached) if mask is None or mask.ndim != 2 else mask.bool().cpu()
+        rows = [row[kept[-len(row) :]].tolist() for row, kept in zip(ids, real, strict=True)]
+        before = self._running_pass.last_prompts(len(rows)) if cached else None
+        counts = real[:, : -ids.shape[1]].sum(dim=1).tolist()
+        earlier = before.tokens if before else [[0] * count for count in counts]
+        sequences = describe([[*old[:count], *new] for old, count, new in zip(earlier, counts, rows, strict=True)])
+        sequences = replace(sequences, prompt_lengths=before.prompt_lengths) if before else sequences
+        token_map = TokenMap.of_mask(
+            sequences, torch.arange(len(rows)), real, ids.shape[1], sequences.tokens.__getitem__
+        )
+        self._running_pass.note_direct_call(token_map)
 
     def _real_tokens(self, tokens: Tensor, cached: int) -> Bool[Tensor, "batch key"]:
         """TransformerLens pads on the right and passes no mask, so only the pad token shows it."""
         real = torch.ones(len(tokens), cached + tokens.shape[1], dtype=torch.bool)
         pad = getattr(self.model.tokenizer, "pad_token_id", None)
-        if cached or tokens.ndim != 2 or pad is None or (tokens[:, -1] == pad).all():
+        if cached or pad is None or (tokens[:, -1] == pad).all():
             return real
         real[:, 1:] = (tokens[:, 1:] != pad).flip(1).cummax(dim=1).values.flip(1)
         return real
-
-    def refresh(self) -> None:
-        """Make and check the twin anew whenever a module, tensor or forward method of the model has been swapped."""
-        self.modules = _walk([self.model, self.backend.root])
-        parts = [
-            part
-            for module in self.modules
-            for part in (module, vars(module).get("forward"), *module._parameters.values(), *module._buffers.values())
-        ]
-        if len(parts) == len(self._parts) and all(map(operator.is_, parts, self._parts)):
-            return
-        self.keep_steps(None)
-        self._name_points()
-        self.twin = wiring.faithful_twin(self.backend, self.points)
-        plain = self.twin.model if self.twin else self.backend.root if self.backend.is_plain else None
-        self.takes_own_masks = plain is not None and wiring.takes_own_masks(self.backend, plain)
-        self._parts, self._sublayers_checked, self.can_be_graphed = parts, False, True
-
-    def _check_sublayers(self, site: str) -> None:
-        if site.endswith(SUBLAYER_OUTPUTS) and not self._sublayers_checked:
-            wiring.require_additive_sublayers(self.backend, self.points)
-            self._sublayers_checked = True
-
-
-def _walk(roots: list[nn.Module]) -> list[nn.Module]:
-    """As `modules()`, several times quicker, because it makes no names."""
-    found, seen = list(dict.fromkeys(roots)), set(roots)
-    for module in found:
-        for child in module._modules.values():
-            if child is not None and child not in seen:
-                seen.add(child)
-                found.append(child)
-    return found

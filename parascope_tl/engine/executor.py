@@ -1,137 +1,213 @@
-"""A run of forward passes during which the hooks stay the same."""
+"""The forward passes of one call, each by the quickest way that its route allows."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cached_property, partial
+from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor, nn
 
 from ..errors import ParascopeError
 from ..hardware import is_out_of_memory
-from ..hooks.attaching import EditHook, PositionedHook
-from ..hooks.positions import NOWHERE, Frame
-from . import packing as layouts
-from .backends import Logits, Mask, Tokens
-from .kv_cache import KVCache
-from .masks import tree_logits
-from .packing import Layout, Places, Sharing
-
-if TYPE_CHECKING:
-    from .engine import Runner
-
-# Modules of these packages put hooks of their own on a bridge, which a twin does not need.
-_HOUSEKEEPING = ("transformers.", "transformer_lens.model_bridge.", "parascope_tl.")
-_NEVER = 2**31
+from ..hooks import positions
+from ..hooks.attaching import CurrentPass, PositionedHook
+from ..hooks.positions import NEVER, NO_TOKENS, Sequences, TokenIndices, TokenMap
+from . import masks
+from .backends import AnyCache, Backend, Logits, Mask, Tokens, call_transformers
+from .packing import PackedBatch, Places, Sharing, pack_by_length, pack_in_order
+from .route import Route, Situation, Speedup
 
 
-class Session:
-    def __init__(self, runner: "Runner", positioned: Sequence[PositionedHook]) -> None:
-        self.runner, self.device = runner, runner.device
-        self._positioned = list(positioned)
-        self._edits = [hook for hook in positioned if isinstance(hook, EditHook)]
-        points, twin = runner.points, runner.twin
-        self.hooked_points = {point for point in points.by_name.values() if point._forward_hooks}
-        ours = [points[hook.site] for hook in positioned]
-        foreign = [
-            module
-            for module in (*runner.modules, *runner.own_points.values())
-            if (module._forward_hooks or module._forward_pre_hooks) and _count_hooks(module) > ours.count(module)
-        ]
-        self.lockstep = bool(foreign)
-        """A plain hook is on, so rows must keep their order and number."""
-        self.twin = twin if twin and all(map(twin.reaches, foreign)) else None
-        self.plain: Any = self.twin.model if self.twin else runner.backend.root if runner.backend.is_plain else None
-        """The unbridged model, if passes can run on one."""
-        self._beyond_plain = [
-            hook for hook in positioned if not (self.twin.reaches(points[hook.site]) if self.twin else self.plain)
-        ]
-        self.is_free = bool(self.plain and runner.takes_own_masks and not self.lockstep and not self._beyond_plain)
-        """Whether a pass may have any shape, because every hook is ours and on the residual stream."""
-        self._keeps_all_logits = any("unembed" in hook.site for hook in positioned)
+class RunningPass(threading.local):
+    """Tells hooks what the pass that this thread is running holds: one of ours, or a user's direct call."""
 
-    @property
-    def has_edits(self) -> bool:
-        return bool(self._edits)
+    _ours: TokenMap | None = None
+    _direct: TokenMap | None = None
 
-    def edit_span(self, lengths: Int[Tensor, " row"], room: int) -> tuple[Int[Tensor, " row"], Int[Tensor, " row"]]:
-        """The first and the last position that is edited in each row. Raises for one that is out of range."""
-        first, last = torch.full_like(lengths, _NEVER), torch.full_like(lengths, -1)
-        for hook in self._edits:
-            targets = hook.targets(lengths, room)
-            if targets is None:
-                return torch.zeros_like(lengths), torch.full_like(lengths, _NEVER)
-            first = first.minimum(targets.masked_fill(targets == NOWHERE, _NEVER).amin(dim=1))
-            last = last.maximum(targets.amax(dim=1))
-        return first, last
+    def ours(self) -> TokenMap | None:
+        return self._ours
 
-    def arrange(
-        self,
-        sequences: Sequence[Sequence[int]],
-        first_edits: Int[Tensor, " sequence"],
-        alike: Sequence[int] | None = None,
-        most_rows: int | None = None,
-    ) -> Iterator[Layout]:
-        """The quickest passes over the sequences that the hooks allow."""
-        if self.lockstep:
-            return layouts.in_order(sequences, most_rows)
-        sharing = Sharing(first_edits.tolist(), alike or range(len(sequences)), self.runner.model.cfg.d_model)
-        return layouts.arrange(sequences, self.device, sharing if self.is_free else None, most_rows)
+    def direct(self) -> TokenMap | None:
+        return None if self._ours else self._direct
 
-    def within_memory(self, layout: Layout, run: Callable[[Layout], None]) -> None:
-        """Call `run` on the layout or, if memory runs out, on its halves. A failed call must have kept nothing."""
-        rows, width = layout.tokens.shape
-        try:
-            return run(layout)
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-        if self.lockstep or rows == 1:
-            advice = "Lower batch_size" if rows > 1 else "Shorten the input"
-            raise ParascopeError(f"Out of memory in a pass of {rows} x {width:,} tokens. {advice}.")
-        for half in layout.halves():
-            self.within_memory(half, run)
-
-    def logits_at(
-        self, layout: Layout, frame: Frame, places: Places, cache: KVCache | None = None
-    ) -> Float[Tensor, "place vocab"]:
-        """Run a layout. Where the model allows, logits are computed at `places` alone."""
-        batch, column = (index.to(self.device) for index in places)
-        if self.lockstep or not self._runs_plain(frame):
-            width = layout.tokens.shape[1]
-            logits = self.run(layout.tokens, layout.mask, frame, cache, width - int(places[1].min()))
-            return logits[batch.to(logits.device), (column - width).to(logits.device)]
-        with self.plain.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0][batch, column]):
-            if not layout.branches:
-                return self.run(layout.tokens, layout.mask, frame, cache, 0)
-            with self.passing(frame):
-                return tree_logits(self.plain, layout.tokens.to(self.device), frame.positions.to(self.device), cache)
-
-    def run(self, tokens: Tokens, mask: Mask, frame: Frame, cache: KVCache | None = None, keep: int = 1) -> Logits:
-        """Logits of at least the last `keep` tokens, which the caller may overwrite."""
-        forward = self.twin.forward if self.twin and self._runs_plain(frame) else self.runner.backend.forward
-        with self.passing(frame):
-            logits = forward(tokens.to(self.device), mask.to(self.device), cache, 0 if self._keeps_all_logits else keep)
-        for hook in self._beyond_plain:
-            if not hook.fired and hook.hits(frame):
-                raise ParascopeError(f"{hook.site} exists but never fires in this model. Choose another site.")
-        return logits.clone() if self.lockstep else logits  # a plain hook may have kept the tensor
+    def any(self) -> TokenMap:
+        if token_map := self._ours or self._direct:
+            return token_map
+        raise ParascopeError("An intervention fired outside a pass of the whole model. Call scope.model itself.")
 
     @contextmanager
-    def passing(self, frame: Frame) -> Iterator[None]:
-        """Tell the hooks what the pass inside holds."""
-        runner, before = self.runner, self.runner.frame
-        runner.frame, runner.in_own_pass = frame, True
+    def holding(self, token_map: TokenMap) -> Iterator[None]:
+        before, self._ours = self._ours, token_map
         try:
             yield
         finally:
-            runner.frame, runner.in_own_pass = before, False
+            self._ours = before
 
-    def _runs_plain(self, frame: Frame) -> bool:
-        return bool(self.plain) and not any(hook.hits(frame) for hook in self._beyond_plain)
+    def note_direct_call(self, token_map: TokenMap) -> None:
+        self._direct = token_map
+
+    def forget_direct_call(self) -> None:
+        self._direct = None
+
+    def last_prompts(self, rows: int) -> Sequences | None:
+        """Of the direct call before this one, if this one can be its next step."""
+        return self._direct.sequences if self._direct and len(self._direct.sequences) == rows else None
 
 
-def _count_hooks(module: nn.Module) -> int:
-    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-    return sum(not str(getattr(hook, "__module__", "")).startswith(_HOUSEKEEPING) for hook in hooks)
+class Reader(PositionedHook):
+    """Hands a copy of the vectors at the `wanted` tokens to `receive`."""
+
+    def __init__(self, site: str, current_pass: CurrentPass, receive: Callable[[str, Tensor], None]) -> None:
+        super().__init__(site, current_pass)
+        self.wanted, self._receive = NO_TOKENS, receive
+
+    def find(self, token_map: TokenMap) -> TokenIndices:
+        return self.wanted
+
+    def apply(self, activation: Tensor, hook: Any, token_map: TokenMap, indices: TokenIndices) -> None:
+        view = positions.token_major(activation, token_map, self.site, hook)
+        self._receive(self.site, positions.read(view, indices, token_map, self.site))
+
+
+class ClearPadding(PositionedHook):
+    """In float16, a padding token's scores can all overflow. Its NaN would spread through the masked values."""
+
+    def find(self, token_map: TokenMap) -> TokenIndices:
+        return (
+            TokenIndices.at((token_map.positions < 0).nonzero(as_tuple=True)) if token_map.earliest < 0 else NO_TOKENS
+        )
+
+    def apply(self, activation: Tensor, hook: Any, token_map: TokenMap, indices: TokenIndices) -> Tensor:
+        return activation.index_put(indices.on(activation.device), activation.new_zeros(()))
+
+
+class Executor:
+    def __init__(
+        self,
+        backend: Backend,
+        unbridged: Any,
+        route: Route,
+        situation: Situation,
+        running_pass: RunningPass,
+        device: torch.device,
+    ) -> None:
+        assert situation.sequences is not None
+        self.route, self.sequences, self.unbridged, self.device = route, situation.sequences, unbridged, device
+        self.holding = running_pass.holding
+        self._backend, self._biases = backend, situation.biases
+        self._edits = [*situation.edits, *situation.biases]
+        self._bridged_hooks = route.bridged_hooks if unbridged else list(situation.positioned)
+        self._keeps_all_logits = any("unembed" in hook.site for hook in situation.positioned)
+        self._first_edits = torch.full((len(self.sequences),), NEVER)
+        for edit in self._edits:  # which also refuses a position that is out of range, before any work
+            self._first_edits = self._first_edits.minimum(edit.targets.span(self.sequences)[0])
+
+    @cached_property
+    def edit_groups(self) -> list[int]:
+        """A number for each sequence, the same for those whose edits have the same places and values."""
+        groups = [0] * len(self.sequences)
+        for edit in self._edits:
+            if max(groups) + 1 == len(groups):
+                break
+            numbers: dict[Hashable, int] = {}
+            groups = [
+                numbers.setdefault(key, len(numbers))
+                for key in zip(groups, edit.signatures(self.sequences), strict=True)
+            ]
+        return groups
+
+    def pack(
+        self, lists: Sequence[Sequence[int]], owners: Sequence[int] | None = None, most_rows: int | None = None
+    ) -> Iterator[PackedBatch]:
+        """The quickest passes over these token lists. `owners` names their sequences, by default one each."""
+        route, owners = self.route, range(len(lists)) if owners is None else owners
+        sequence_of, sharing = torch.tensor(owners), None
+        if not route.uses(Speedup.REGROUPING):
+            return pack_in_order(lists, sequence_of, most_rows if route.uses(Speedup.BATCHING) else 1)
+        if route.uses(Speedup.PREFIX_TREE):
+            groups = [self.edit_groups[owner] for owner in owners]
+            sharing = Sharing(self._first_edits[sequence_of].tolist(), groups, self._backend.model.cfg.d_model)
+        return pack_by_length(lists, sequence_of, self.device, sharing, most_rows, route.uses(Speedup.PADDING))
+
+    def within_memory(self, packed: PackedBatch, run: Callable[[PackedBatch], None]) -> None:
+        """Call `run` on the pass or, if memory runs out, on its halves. A failed call must have kept nothing."""
+        rows, width = packed.tokens.shape
+        try:
+            return run(packed)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+        if self.route.rows_are_watched or rows == 1:
+            advice = "Lower batch_size" if rows > 1 else "Shorten the input"
+            raise ParascopeError(f"Out of memory in a pass of {rows} x {width:,} tokens. {advice}.")
+        for half in packed.halves():
+            self.within_memory(half, run)
+
+    def prefill(
+        self, packed: PackedBatch, places: Places, cache: AnyCache = None, exact: Int[Tensor, " token"] | None = None
+    ) -> Float[Tensor, "place vocab"]:
+        """The logits at `places`. Those of the `exact` tokens are computed in float32, whatever the model's type."""
+        token_map = packed.token_map(self.sequences)
+        is_unbridged, mask = self._is_unbridged(token_map), packed.mask
+        if packed.branches or self.route.bias_in_mask:
+            keys = token_map.positions
+            mask = self._custom_mask(masks.ancestors(keys.to(self.device)), keys, keys, token_map.owners)
+        batch, column = (index.to(self.device) for index in places)
+        head = self.unbridged.get_output_embeddings() if is_unbridged else self._backend.unembedding()[0]
+        with nullcontext() if exact is None else head.register_forward_hook(partial(self._in_float32, exact)):
+            if is_unbridged:
+                with head.register_forward_pre_hook(lambda _, args: args[0][batch, column].unsqueeze(0)):
+                    return self._run(packed.tokens, mask, token_map, cache, None)[0]
+            columns, column = (None, column) if self._keeps_all_logits else column.unique(return_inverse=True)
+            logits = self._run(packed.tokens, mask, token_map, cache, columns)
+        return logits[batch.to(logits.device), column.to(logits.device)]
+
+    def step(self, tokens: Tokens, mask: Mask, token_map: TokenMap, cache: AnyCache) -> Float[Tensor, "batch vocab"]:
+        """The logits after one more token in each row. The caller may overwrite them."""
+        if self.route.bias_in_mask:
+            keys = torch.where(mask, mask.cumsum(dim=1) - 1, -1)
+            mask = self._custom_mask(mask.unsqueeze(1), token_map.positions, keys, token_map.owners.expand_as(keys))
+        logits = self._run(tokens, mask, token_map, cache, None)[:, -1]
+        return logits.clone() if self.route.rows_are_watched else logits  # a plain hook may have kept the tensor
+
+    def key_bias(self, owners: Int[Tensor, "batch key"], keys: Int[Tensor, "batch key"]) -> Tensor | None:
+        return sum(bias.of_keys(self.sequences, owners, keys) for bias in self._biases) if self._biases else None  # type: ignore[return-value]
+
+    def _custom_mask(self, visible: Tensor, queries: Tensor, keys: Tensor, owners: Tensor) -> Any:
+        parts = (visible, queries, keys, self.key_bias(owners, keys))
+        return masks.custom_mask(
+            self._backend.root, *(None if part is None else part.to(self.device) for part in parts)
+        )  # type: ignore[arg-type]
+
+    def _run(self, tokens: Tokens, mask: Any, token_map: TokenMap, cache: AnyCache, columns: Tensor | None) -> Logits:
+        is_unbridged = self._is_unbridged(token_map)
+        forward = partial(call_transformers, self.unbridged) if is_unbridged else self._backend.forward
+        mask = mask.to(self.device) if isinstance(mask, Tensor) else mask
+        with self.holding(token_map):
+            logits = forward(
+                tokens.to(self.device), mask, token_map.positions.clamp(min=0).to(self.device), cache, columns
+            )
+        for hook in self._bridged_hooks:
+            if not hook.fired and hook.find(token_map):
+                raise ParascopeError(f"{hook.site} exists but never fires in this model. Choose another site.")
+        return logits
+
+    def _is_unbridged(self, token_map: TokenMap) -> bool:
+        return self.unbridged is not None and not any(hook.find(token_map) for hook in self._bridged_hooks)
+
+    def _in_float32(
+        self, tokens: Int[Tensor, " token"], head: nn.Module, args: tuple, logits: Shaped[Tensor, "... vocab"]
+    ) -> Tensor:
+        """In bfloat16, a logit near 20 moves in steps of 0.125."""
+        usual, weight, bias = self._backend.unembedding()
+        is_plain = not any(usual.children()) and not weight.is_meta and weight.dtype == logits.dtype
+        if logits.dtype == torch.float32 or not is_plain:
+            return logits
+        tokens = tokens.to(weight.device)
+        exact = nn.functional.linear(
+            args[0].float(), weight[tokens].float(), None if bias is None else bias[tokens].float()
+        )
+        return logits.float().index_copy_(-1, tokens, exact)

@@ -1,33 +1,50 @@
-"""Quicker library kernels for a model's modules, swapped in for the length of a block without gradients."""
+"""Quicker library kernels for the modules of a model that is ours, swapped in for the length of a block."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import einops
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from .attention import quick_attention_steps
-from .linears import cpu_linears
+from ..hardware import free_bytes
+from . import private
 
+Forwards = dict[nn.Module, Callable[..., Tensor]]
+
+GROUPED_ATTENTION = "parascope_tl_sdpa"
+"""The name under which transformers knows `grouped_attention`. Only our unbridged models ask for it."""
+_SLICES_PER_THREAD = 2
+# With more rows, putting the slices together again costs more than they save.
+_MOST_SLICED_ROWS = 384
+_TYPICAL_ROWS = 128
+# Of the free memory. Repacked weights are read three times as fast, which is most of a step with few rows.
+_SHARE_FOR_COPIES = 1 / 3
 _IS_PLAIN_RMS_NORM: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
 
 
 @contextmanager
-def fast_kernels(model: nn.Module, may_copy: bool) -> Iterator[None]:
-    """Fuse the norms and, on a CPU, speed up the linear layers and attention.
+def fast_kernels(model: nn.Module, may_copy: bool, gradients: bool = False) -> Iterator[None]:
+    """Fuse LoRA layers and, without gradients, the norms; on a CPU, also speed up the linear layers.
 
     `may_copy` allows copies of the weights. They last only for this block, so they can never be out of date.
     """
-    is_cpu = next(model.parameters()).is_cpu
-    linears = cpu_linears(model, may_copy) if is_cpu else {}
-    with quick_attention_steps() if is_cpu else nullcontext(), ExitStack() as stack:
-        for module, forward in [*linears.items(), *_fused_norms(model).items()]:
-            module.forward = forward  # type: ignore[method-assign]
+    modules = [module for module in model.modules() if "forward" not in vars(module)]
+    forwards: Forwards = {layer: partial(_fused_lora, layer) for layer in modules if _is_plain_lora(layer)}
+    if not gradients:
+        forwards |= _cpu_linears(modules, may_copy)
+        forwards |= {norm: partial(_rms_norm, norm) for norm in modules if _is_rms_norm(norm)}
+    with ExitStack() as stack:
+        for module, forward in forwards.items():
+            vars(module)["forward"] = forward
             stack.callback(vars(module).pop, "forward")
         yield
 
@@ -37,9 +54,31 @@ def attention_for_changing_shapes() -> Any:
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
-def _fused_norms(model: nn.Module) -> dict[nn.Module, Callable[..., Tensor]]:
-    norms = [module for module in model.modules() if hasattr(module, "variance_epsilon")]
-    return {norm: partial(_rms_norm, norm) for norm in norms if "forward" not in vars(norm) and _is_rms_norm(norm)}
+def grouped_attention(
+    module: nn.Module,
+    query: Float[Tensor, "batch head query d_head"],
+    key: Float[Tensor, "batch kv_head key d_head"],
+    value: Float[Tensor, "batch kv_head key d_value"],
+    attention_mask: Tensor | None,
+    **options: Any,
+) -> tuple[Float[Tensor, "batch query head d_value"], None]:
+    """In a decode step on a CPU, heads that share their keys become one head with several queries."""
+    batch, heads, queries, width = query.shape
+    is_per_head = options.get("position_bias") is not None or (
+        attention_mask is not None and attention_mask.shape[1] > 1
+    )
+    if queries > 1 or is_per_head or options.get("dropout") or not query.is_cpu:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    # Not einops, which at one row would take as long as the attention.
+    group = heads // key.shape[1]
+    packed = query.reshape(batch, -1, group, width)
+    if group == 1 and query.dtype == torch.bfloat16:  # the kernel for one query is slower than that for two
+        packed = packed.repeat(1, 1, 2, 1)
+    mixed = nn.functional.scaled_dot_product_attention(packed, key, value, attention_mask, scale=options.get("scaling"))
+    return mixed[:, :, :group].reshape(batch, 1, heads, -1), None
+
+
+AttentionInterface.register(GROUPED_ATTENTION, grouped_attention)
 
 
 def _rms_norm(norm: Any, x: Float[Tensor, "... width"]) -> Float[Tensor, "... width"]:
@@ -49,9 +88,71 @@ def _rms_norm(norm: Any, x: Float[Tensor, "... width"]) -> Float[Tensor, "... wi
 def _is_rms_norm(norm: Any) -> bool:
     """Judged by what one module of its class computes, since some centre the input or offset the weight."""
     kind = type(norm)
-    if kind not in _IS_PLAIN_RMS_NORM:
+    if "variance_epsilon" in vars(norm) and kind not in _IS_PLAIN_RMS_NORM:
         _IS_PLAIN_RMS_NORM[kind] = False
-        if kind.__name__.endswith("RMSNorm") and list(norm._parameters) == ["weight"] and norm.weight.ndim == 1:
+        names = [name for name, _ in norm.named_parameters()]
+        if kind.__name__.endswith("RMSNorm") and names == ["weight"] and norm.weight.ndim == 1:
             x = torch.linspace(-1, 3, len(norm.weight)).to(norm.weight).unsqueeze(0)
             _IS_PLAIN_RMS_NORM[kind] = torch.allclose(norm.forward(x), _rms_norm(norm, x), rtol=0.02, atol=1e-4)
-    return _IS_PLAIN_RMS_NORM[kind]
+    return _IS_PLAIN_RMS_NORM.get(kind, False)
+
+
+def _is_plain_lora(layer: Any) -> bool:
+    """One active adapter with no variant, on an ordinary layer. In float16 the fused sums could overflow."""
+    if (type(layer).__module__, type(layer).__name__) != ("peft.tuners.lora.layer", "Linear"):
+        return False
+    is_ordinary = type(layer.base_layer) is nn.Linear and layer.weight.dtype != torch.float16
+    is_on = list(layer.lora_A) == layer.active_adapters[:1] and not layer.disable_adapters and not layer.merged
+    return (
+        is_ordinary and is_on and not layer.weight.is_meta and not (layer.lora_variant or any(layer.lora_bias.values()))
+    )
+
+
+def _fused_lora(layer: Any, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "... d_out"]:
+    """The same sums in fewer passes over memory, and in bfloat16 if the model is. The weights stay float32."""
+    name = layer.active_adapters[0]
+    down, up = (matrices[name].weight.to(x.dtype) for matrices in (layer.lora_A, layer.lora_B))
+    flat = x.flatten(end_dim=-2)
+    low = nn.functional.linear(layer.lora_dropout[name](flat), down) * layer.scaling[name]
+    return torch.addmm(layer.base_layer(flat), low, up.T).unflatten(0, x.shape[:-1])
+
+
+def _cpu_linears(modules: Sequence[Any], may_copy: bool) -> Forwards:
+    """With `may_copy`, and if copies fit, bfloat16 weights are repacked and an adapter is added into float32 ones."""
+    if not private.has_onednn_linear() or "AVX" not in torch.backends.cpu.get_cpu_capability():
+        return {}
+    dtypes = (torch.float32, torch.bfloat16) if private.cpu_has_bfloat16() else (torch.float32,)
+    layers = [m for m in modules if type(m) is nn.Linear and m.weight.is_cpu and m.weight.dtype in dtypes]
+    layers = [layer for layer in layers if type(layer.weight) is nn.Parameter]  # not a quantised tensor
+    spare = _SHARE_FOR_COPIES * free_bytes(torch.device("cpu"))
+    may_copy = may_copy and sum(layer.weight.nbytes for layer in layers) < spare
+    # In bfloat16, most of a small update would be rounded away.
+    merged = [
+        m for m in modules if may_copy and _is_plain_lora(m) and m.weight.is_cpu and m.weight.dtype == torch.float32
+    ]
+    inner = {part for layer in merged for part in layer.modules()}
+    weights = {layer: layer.weight + layer.get_delta_weight(layer.active_adapters[0]) for layer in merged}
+    weights |= {layer: layer.weight for layer in layers if layer not in inner}
+    return {layer: _linear(weight.detach(), layer.bias, may_copy) for layer, weight in weights.items()}
+
+
+def _linear(weight: Float[Tensor, "d_out d_in"], bias: Tensor | None, may_copy: bool) -> Callable[[Tensor], Tensor]:
+    threads = torch.get_num_threads()
+    count = max(count for count in range(1, _SLICES_PER_THREAD * threads + 1) if len(weight) % count == 0)
+    if weight.dtype == torch.float32 and count >= threads:
+        slices = einops.rearrange(weight, "(slice part) d_in -> slice d_in part", slice=count)
+        return partial(_sliced_linear, weight, slices, bias)
+    return partial(private.onednn_linear, private.onednn_packed(weight, _TYPICAL_ROWS) if may_copy else weight, bias)
+
+
+def _sliced_linear(
+    weight: Tensor, slices: Float[Tensor, "slice d_in part"], bias: Tensor | None, x: Float[Tensor, "... d_in"]
+) -> Float[Tensor, "... d_out"]:
+    """A batched product gives each thread whole slices. MKL shares out a single product far less well."""
+    (count, width, part), leading = slices.shape, x.shape[:-1]
+    if (rows := math.prod(leading)) > _MOST_SLICED_ROWS:
+        return nn.functional.linear(x, weight, bias)
+    # Not einops, which at one row would take as long as the product.
+    products = torch.bmm(x.reshape(1, rows, width).expand(count, -1, -1), slices)
+    result = products.transpose(0, 1).reshape(*leading, count * part)
+    return result if bias is None else result.add_(bias)

@@ -1,11 +1,18 @@
-"""Keys and values in buffers that are allocated once."""
+"""What a model remembers of earlier tokens: in buffers that are allocated once, or in the model's own cache."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxtyping import Float, Int
 from torch import Tensor
-from transformers.cache_utils import Cache, DynamicLayer
+from transformers.cache_utils import (
+    Cache,
+    CacheLayerMixin,
+    DynamicCache,
+    DynamicLayer,
+    LinearAttentionCacheLayerMixin,
+    LinearAttentionLayer,
+)
 
 from .packing import Places
 
@@ -14,18 +21,28 @@ Write = Callable[[States, States], States]
 """Puts a pass's new states into a buffer, and gives all that the pass attends to."""
 
 
-class KVCache(Cache):
-    """Rows are left-padded to a common column, so sliding windows stay the model's own business.
+class ModelCache:
+    """Holds whatever cache the model makes for itself. Its rows cannot change."""
 
-    Before each pass, one of the `for_` methods says where it reads and writes.
+    state: Any = None
+
+
+class KVCache(Cache):
+    """Keys and values, and the states of recurrent layers, for rows that come and go.
+
+    Rows are left-padded to a common column, so sliding windows stay the model's own business. Before each pass, one
+    of the `for_` methods says where it reads and writes.
     """
 
     write: Write
 
-    def __init__(self, n_layers: int, rows: int, columns: int, zeroed: bool = False) -> None:
-        """Unless it is `zeroed`, memory is touched only when it is needed."""
-        super().__init__(layers=[_Layer(self) for _ in range(n_layers)])
+    def __init__(self, config: Any, n_layers: int, rows: int, columns: int, zeroed: bool = False) -> None:
+        """`config` is a transformers one, or None. Unless it is `zeroed`, memory is touched only when it is needed."""
+        usual = library_layers(config) if config else [DynamicLayer()] * n_layers
+        super().__init__(layers=[self._in_place_of(layer) for layer in usual])
         self.shape, self.zeroed, self.seen = (rows, columns), zeroed, 0
+        self._recurrent = [layer for layer in self.layers if isinstance(layer, LinearAttentionLayer)]
+        self._states: dict[tuple[Any, str, int], Tensor] = {}
 
     def for_prefill(self, sources: Places, targets: Places, rows: Int[Tensor, " row"], columns: int) -> None:
         """The pass sees nothing earlier. Its tokens at `sources` are kept at `targets`, which are in `rows`."""
@@ -34,13 +51,25 @@ class KVCache(Cache):
         def write(buffer: States, states: States) -> States:
             if buffer.device not in on_device:
                 on_device[buffer.device] = [index.to(buffer.device) for index in (*sources, *targets, rows)]
-            batch, node, row, column, own_rows = on_device[buffer.device]
+            batch, node, row, column, whole_rows = on_device[buffer.device]
             if not self.zeroed:  # masked padding is still multiplied, and must not be NaN
-                buffer[:, :, :columns].index_fill_(0, own_rows, 0)
+                buffer[:, :, :columns].index_fill_(0, whole_rows, 0)
             buffer[row, :, column] = states[batch, :, node]
             return states
 
         self.write, self.seen = write, 0
+        for layer in self._recurrent:
+            LinearAttentionLayer.__init__(layer, layer.number_of_states)
+
+    def keep_recurrent_states(self, rows: Int[Tensor, " batch"]) -> None:
+        """After a prefill whose batch rows were these rows."""
+        for layer in self._recurrent:
+            for kind in ("conv_states", "recurrent_states"):
+                for index, state in getattr(layer, kind).items():
+                    if state is not None:
+                        if (layer, kind, index) not in self._states:
+                            self._states[layer, kind, index] = state.new_empty(self.shape[0], *state.shape[1:])
+                        self._states[layer, kind, index][rows] = state
 
     def for_step(self, rows: int, first: int, column: int) -> None:
         """The pass writes `column` of the first `rows` rows, and sees them from column `first`."""
@@ -50,34 +79,54 @@ class KVCache(Cache):
             return buffer[:rows, :, first : column + 1]
 
         self.write, self.seen = write, column - first
+        for (layer, kind, index), buffer in self._states.items():
+            getattr(layer, kind)[index] = buffer[:rows]  # transformers updates these in place
 
-    def for_fixed_step(self, rows: int, columns: int, column: Int[Tensor, " 1"]) -> None:
+    def for_static_step(self, rows: int, columns: int, column: Int[Tensor, " 1"]) -> None:
         """As `for_step`, with shapes that do not depend on the column."""
         self.write = lambda buffer, states: buffer[:rows, :, :columns].index_copy_(2, column, states)
         self.seen = columns - 1
 
     @property
-    def buffers(self) -> Iterator[States]:
-        return (buffer for layer in self.layers for buffer in layer.buffers)
+    def key_value_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self._buffers)
+
+    @property
+    def recurrent_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self._states.values())
 
     def copy_rows(self, sources: Int[Tensor, " row"], targets: Int[Tensor, " row"], columns: int) -> None:
-        for buffer in self.buffers:
+        for buffer in [*(buffer[:, :, :columns] for buffer in self._buffers), *self._states.values()]:
             sources, targets = sources.to(buffer.device), targets.to(buffer.device)
-            buffer[targets, :, :columns] = buffer[sources, :, :columns]
+            buffer[targets] = buffer[sources]
 
     def shift_left(self, rows: int, first: int, end: int) -> None:
         """Move these columns to the start."""
-        for buffer in self.buffers:
+        for buffer in self._buffers:
             buffer[:rows, :, : end - first] = buffer[:rows, :, first:end].clone()
 
     def release(self) -> None:
         """Free the buffers now; the layers point back here, so they would wait for the garbage collector."""
-        self.layers.clear()
+        for held in (self.layers, self._recurrent, self._states):
+            held.clear()
+
+    @property
+    def _buffers(self) -> Iterator[States]:
+        return (buffer for layer in self.layers if isinstance(layer, _KeyValueLayer) for buffer in layer.buffers)
+
+    def _in_place_of(self, layer: Any) -> Any:
+        if not isinstance(layer, CacheLayerMixin):
+            return layer
+        if not isinstance(layer, LinearAttentionLayer):
+            return _KeyValueLayer(self)
+        hybrid = _HybridLayer(self)
+        hybrid.number_of_states = layer.number_of_states
+        return hybrid
 
 
-class _Layer(DynamicLayer):
+class _KeyValueLayer(DynamicLayer):
     def __init__(self, cache: KVCache) -> None:
-        super().__init__()
+        DynamicLayer.__init__(self)
         self.cache = cache
         self.buffers: list[States] = []
         self.is_initialized = True
@@ -94,6 +143,17 @@ class _Layer(DynamicLayer):
         return (like.new_zeros if self.cache.zeroed else like.new_empty)(rows, like.shape[1], columns, like.shape[3])
 
 
-def holds_only_keys_and_values(config: Any) -> bool:
-    kinds = set(getattr(config, "layer_types", None) or ())
-    return kinds <= {"full_attention", "sliding_attention", "chunked_attention"}
+class _HybridLayer(LinearAttentionLayer, _KeyValueLayer):
+    """For a block that has attention and a recurrent mixer side by side."""
+
+    def __init__(self, cache: KVCache) -> None:
+        _KeyValueLayer.__init__(self, cache)
+
+
+def library_layers(config: Any) -> list[Any]:
+    """The cache layers that transformers would make for this model."""
+    return DynamicCache(config=config).layers
+
+
+def has_recurrent_layers(config: Any) -> bool:
+    return any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in library_layers(config))

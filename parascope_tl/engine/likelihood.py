@@ -1,44 +1,59 @@
-"""How likely given answers are after given prompts, for scoring and for training."""
+"""Logits at chosen positions, and how likely given answers are, for scoring and for training."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from ..hooks.attaching import Hook
-from .engine import Runner
-from .packing import Layout
+from .engine import Call, Engine
+from .packing import PackedBatch
+
+Reduce = Callable[[Float[Tensor, "place vocab"], Int[Tensor, " wanted"], Int[Tensor, " wanted"]], Tensor]
+"""Gets a pass's logits, the place of each wanted position among them, and its number in the whole call."""
 
 
-def answer_log_probs(
-    runner: Runner,
-    prompts: Sequence[list[int]],
-    answers: Sequence[list[int]],
-    hooks: Sequence[Hook] = (),
-    alike: Sequence[int] | None = None,
-    gradients: bool = False,
-) -> Float[Tensor, " token"]:
-    """Of every answer token, answer after answer. Prompts with the same number in `alike` get the same edits."""
-    sequences = [prompt + answer[:-1] for prompt, answer in zip(prompts, answers, strict=True)]
-    lengths, room = torch.tensor([len(prompt) for prompt in prompts]), max(map(len, answers)) - 1
-    starts = [0, *accumulate(map(len, answers))]
-    parts, order = list[Tensor](), list[int]()
-    with runner.session(hooks, gradients=gradients, long=int(lengths.sum()) > 4096) as session:
+def logits_at(engine: Engine, call: Call, wanted: Sequence[Sequence[int]]) -> Float[Tensor, "position vocab"]:
+    """In float32 on the CPU, sequence after sequence."""
+    return _at_positions(engine, call, wanted, None, lambda logits, places, _: logits[places].float().cpu())
 
-        def score(layout: Layout) -> None:
-            wanted = [(row, n) for row in layout.members for n in range(len(answers[row]))]
-            places = torch.stack(layout.places([(row, len(prompts[row]) - 1 + n) for row, n in wanted]))
-            (batch, column), place_of = places.unique(dim=1, return_inverse=True)
-            logits = session.logits_at(layout, layout.frame(torch.arange(len(prompts)), lengths, room), (batch, column))
-            labels = torch.tensor([answers[row][n] for row, n in wanted])
-            parts.append(logits.float().log_softmax(dim=-1)[place_of, labels])
-            order.extend(starts[row] + n for row, n in wanted)
 
-        for layout in session.arrange(sequences, session.edit_span(lengths, room)[0], alike):
-            if gradients:  # every pass is held until the backward one, so halves would need as much
-                score(layout)
+def answer_log_probs(engine: Engine, call: Call, answers: Sequence[Sequence[int]]) -> Float[Tensor, " token"]:
+    """Of every answer token, answer after answer. Each sequence is a prompt and its answer but for the last token."""
+    assert call.sequences is not None
+    labels = torch.tensor([token for answer in answers for token in answer])
+    ends = zip(map(len, call.sequences.tokens), answers, strict=True)
+    wanted = [range(end - len(answer), end) for end, answer in ends]
+    return _at_positions(
+        engine,
+        call,
+        wanted,
+        labels,
+        lambda logits, places, numbers: logits.float().log_softmax(-1)[places, labels[numbers]],
+    )
+
+
+def _at_positions(
+    engine: Engine, call: Call, wanted: Sequence[Sequence[int]], labels: Int[Tensor, " wanted"] | None, reduce: Reduce
+) -> Tensor:
+    starts, parts, order = [0, *accumulate(map(len, wanted))], list[Tensor](), list[Tensor]()
+    with engine.running(call) as executor:
+
+        def score(packed: PackedBatch) -> None:
+            if not (positions := [(member, position) for member in packed.members for position in wanted[member]]):
+                return
+            numbers = torch.cat([torch.arange(*starts[member : member + 2]) for member in packed.members])
+            (batch, column), places = torch.stack(packed.places(positions)).unique(dim=1, return_inverse=True)
+            logits = executor.prefill(
+                packed, (batch, column), exact=None if labels is None else labels[numbers].unique()
+            )
+            parts.append(reduce(logits, places, numbers))
+            order.append(numbers)
+
+        for packed in executor.pack(executor.sequences.tokens, most_rows=call.batch_size):
+            if call.gradients:  # every pass is held until the backward one, so halves would need as much
+                score(packed)
             else:
-                session.within_memory(layout, score)
-    return torch.cat(parts)[torch.tensor(order).argsort()]
+                executor.within_memory(packed, score)
+    return torch.cat(parts)[torch.cat(order).argsort()]

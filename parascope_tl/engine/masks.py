@@ -1,4 +1,4 @@
-"""Attention masks for passes that transformers cannot infer from padding: trees, and steps of a fixed shape."""
+"""Attention masks that transformers cannot infer from padding: for trees, biases, and steps of a static shape."""
 
 from typing import Any
 
@@ -9,12 +9,11 @@ from torch import Tensor
 
 Positions = Int[Tensor, "batch token"]
 Additive = Float[Tensor, "batch 1 query key"]
+CustomMask = Additive | dict[str, Additive | None]
 
 
-def can_take_own_masks(model: Any) -> bool:
-    """Whether attention is the library's standard one, which knows of nothing but the mask."""
-    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
-    return bool(model._supports_attention_backend) and kinds <= {"full_attention", "sliding_attention"}
+def layer_kinds(model: Any) -> set[str]:
+    return set(getattr(model.config.get_text_config(), "layer_types", None) or ())
 
 
 def ancestors(positions: Positions) -> Bool[Tensor, "batch query key"]:
@@ -26,23 +25,24 @@ def ancestors(positions: Positions) -> Bool[Tensor, "batch query key"]:
     return (queries == keys) | ((queries > keys) & (queries < ends) & (positions >= 0).unsqueeze(1))
 
 
-def own_mask(
-    model: Any, visible: Bool[Tensor, "batch query key"], queries: Positions, keys: Positions
-) -> Additive | dict[str, Additive]:
-    """`visible` in the form that the model takes, with its sliding window applied by position."""
+def custom_mask(
+    model: Any,
+    visible: Bool[Tensor, "batch query key"],
+    queries: Positions,
+    keys: Positions,
+    key_bias: Float[Tensor, "batch key"] | None = None,
+) -> CustomMask:
+    """`visible` in the form that the model takes, with its sliding window and the bias applied by position."""
     config, dtype = model.config.get_text_config(), model.get_input_embeddings().weight.dtype
-    kinds, window = getattr(config, "layer_types", None), getattr(config, "sliding_window", None)
+    kinds, window, lowest = layer_kinds(model), getattr(config, "sliding_window", None), torch.finfo(dtype).min
+    scores = torch.zeros((), dtype=dtype, device=visible.device)
+    if key_bias is not None:
+        scores = torch.where(queries.unsqueeze(2) > keys.unsqueeze(1), key_bias.unsqueeze(1), 0).to(dtype)
 
     def additive(allowed: Tensor) -> Additive:
-        return torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, torch.finfo(dtype).min).unsqueeze(1)
+        return torch.where(allowed, scores.clamp(min=lowest), lowest).unsqueeze(1)
 
     if not window or (kinds and "sliding_attention" not in kinds):
         return additive(visible)
     near = additive(visible & (queries.unsqueeze(2) - keys.unsqueeze(1) < window))
-    return {"full_attention": additive(visible), "sliding_attention": near} if kinds else near
-
-
-def tree_logits(model: Any, tokens: Int[Tensor, "batch token"], positions: Positions, cache: Any = None) -> Tensor:
-    mask = own_mask(model, ancestors(positions), positions, positions)
-    options = {"past_key_values": cache, "use_cache": cache is not None}
-    return model(input_ids=tokens, attention_mask=mask, position_ids=positions.clamp(min=0), **options).logits
+    return dict.fromkeys(kinds) | {"full_attention": additive(visible), "sliding_attention": near} if kinds else near

@@ -3,61 +3,62 @@
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import zip_longest
 from typing import Self
 
-import torch
 from tqdm.auto import tqdm
 
 from .. import processes
 from ..errors import ParascopeError
 from ..hardware import bar_options, free_bytes, is_out_of_memory
-from ..hooks.attaching import Hook
-from ..text.codec import Codec
+from ..hooks.interventions import Guidance
 from ..text.sampling import Generation, Sampling
-from .batch import Batch, Job, Observer
-from .engine import Runner
-from .executor import Session
-from .reading import LastTokens
-from .samples import Sample
+from .batch import LastTokens, OnDraw, RunningBatch, Sample
+from .engine import Call, Engine
+from .executor import Executor
+from .route import Speedup
+from .sampler import Sampler
 from .static_steps import NeedsHost
 
 _MOST_ROWS = {"cpu": 512}
 _MOST_ROWS_ON_ACCELERATOR = 2048
+# So few rows start without a look at what their cache needs.
+_FEW_ROWS = 8
 # About the steps in which repacked weights repay their making.
 _LONG_RUN = 32
-_FIXED_STEP_DEVICES = ("cuda",)
-# Making a graph takes as long as three plain steps.
-_FEWEST_FIXED_STEPS = 6
 
 
-class Loop:
-    """Prompts with the same number in `alike` get the same edits, so they may share a start's computation."""
+class Scheduler:
+    """`on_draw` is told of every draw, with the vectors at `sites` that it was made from."""
 
     def __init__(
         self,
-        runner: Runner,
-        codec: Codec,
-        prompts: Sequence[Sequence[int]],
+        engine: Engine,
+        call: Call,
         settings: Sampling,
-        hooks: Sequence[Hook] = (),
-        observer: Observer | None = None,
-        alike: Sequence[int] | None = None,
+        eos: frozenset[int],
+        guidance: Guidance | None = None,
+        sites: Sequence[str] = (),
+        on_draw: OnDraw | None = None,
     ) -> None:
-        settings.require_within_limit(len(prompts))
-        eos, lengths = runner.backend.eos_tokens(), torch.tensor([len(prompt) for prompt in prompts])
+        assert call.sequences is not None
+        prompts = len(call.sequences) - call.sequences.n_contrasts
+        settings.require_within_limit(prompts)
         self.samples = [
-            Sample(row, index, prompt, codec, eos, settings, followed=observer is not None)
-            for row, prompt in enumerate(prompts)
+            Sample(call.sequences, row, index, eos, settings, followed=on_draw is not None)
+            for row in range(prompts)
             for index in range(settings.samples)
         ]
-        reading = LastTokens(runner, observer.sites if observer else ())
-        self._job = Job(settings, lengths, alike or range(len(prompts)), observer, reading)
-        self._runner, self._hooks, self._most = runner, hooks, settings.batch_size
+        is_long = settings.max_tokens >= _LONG_RUN
+        self._call = replace(call, batch_size=settings.batch_size, samples=settings.samples, is_long=is_long)
+        self._engine, self._settings, self._sampler = engine, settings, Sampler.of(settings, guidance)
+        self._reading, self._on_draw, self._most = LastTokens(engine, sites), on_draw, settings.batch_size
         self._waiting = self.samples
         """Not yet meant for any batch."""
         self._queue: deque[Sample] = deque()
         """Meant for the current batch."""
-        self._batch: Batch | None = None
+        self._batch: RunningBatch | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -67,39 +68,37 @@ class Loop:
 
     def finish(self) -> list[Generation]:
         """The samples of the first prompt, then those of the second, and so on."""
-        shared = processes.count() > 1 and not self._job.observer
-        if shared:
+        is_shared = processes.count() > 1 and not self._on_draw and not self._engine.route(self._call).rows_are_watched
+        if is_shared:
             self._waiting = list(processes.share(self.samples))
         self.proceed()
-        if shared:
+        if is_shared:
             self._exchange()
         return [sample.result() for sample in self.samples]
 
     def proceed(self, until: Callable[[], bool] = lambda: False) -> None:
-        """Run to the end or until told to pause. In a pause no hook of this loop is on the model."""
-        settings, own = self._job.settings, len(self._waiting)
+        """Run to the end or until told to pause. In a pause no hook of this call is on the model."""
+        most, total = self._settings.max_tokens, len(self._waiting) * self._settings.max_tokens
         with (
-            self._runner.session(self._hooks, self._job.reading.readers, long=settings.max_tokens >= _LONG_RUN) as run,
-            tqdm(
-                total=own * settings.max_tokens, desc="sampling", unit="token", **bar_options(settings.progress)
-            ) as bar,
+            self._engine.running(self._call, self._reading.readers) as executor,
+            tqdm(total=total, desc="sampling", unit="token", **bar_options(self._settings.progress)) as bar,
         ):
             while (self._waiting or self._batch) and not until():
-                self._advance_or_shrink(run)
+                self._advance_or_shrink(executor)
                 running = self._batch.samples if self._batch else []
-                unfinished = (len(self._waiting) + len(self._queue) + len(running)) * settings.max_tokens
-                bar.update(bar.total - unfinished + sum(len(sample.tokens) for sample in running) - bar.n)
+                unfinished = (len(self._waiting) + len(self._queue) + len(running)) * most
+                bar.update(total - unfinished + sum(len(sample.tokens) for sample in running) - bar.n)
 
-    def _advance_or_shrink(self, session: Session) -> None:
+    def _advance_or_shrink(self, executor: Executor) -> None:
         try:
-            self._advance(session)
+            self._advance(executor)
             return
         except NeedsHost:
-            self._runner.can_be_graphed = False
+            self._engine.checks.can_be_graphed = False
         except RuntimeError as error:
             if not is_out_of_memory(error) or self._batch is None:
                 raise
-            if session.lockstep or self._batch.size == 1:
+            if not executor.route.uses(Speedup.REGROUPING) or self._batch.size == 1:
                 raise ParascopeError(
                     f"Out of memory with {self._batch.size} rows. Lower batch_size or max_tokens, or shorten the input."
                 ) from None
@@ -110,39 +109,43 @@ class Loop:
         self._queue.clear()
         self._close(keep=False)
 
-    def _advance(self, session: Session) -> None:
-        batch = self._batch = self._batch or self._open(session)
-        running = len(batch.samples)
+    def _advance(self, executor: Executor) -> None:
+        batch = self._batch = self._batch or self._open(executor)
+        free = batch.size - len(batch.samples)
         # A prefill is worth a pass of its own once an eighth of the batch is free.
-        if self._queue and batch.size - running >= min(len(self._queue), max(1, batch.size // 8)):
-            batch.admit(session, [self._queue.popleft() for _ in range(min(batch.size - running, len(self._queue)))])
+        if self._queue and free >= min(len(self._queue), max(1, batch.size // 8)):
+            batch.admit(executor, [self._queue.popleft() for _ in range(min(free, len(self._queue)))])
         else:
-            batch.step(session)
+            batch.step(executor)
         if not self._queue and not batch.samples:
             self._close(keep=True)
 
-    def _open(self, session: Session) -> Batch:
+    def _open(self, executor: Executor) -> RunningBatch:
         """A batch for the longest waiting samples, and for as many others as are worth padding to their length."""
-        job, waiting = self._job, self._waiting
-        if session.lockstep:
-            size = self._most or len(waiting)
-            chosen, self._waiting = waiting[:size], waiting[size:]
-        else:
-            reach = max(sample.length for sample in waiting) + job.room
-            size = self._most or _rows_that_fit(self._runner, reach + job.room // 4)
-            shortest = 0 if len(waiting) <= size else reach // 2 - job.room
+        route, waiting, steps = executor.route, self._waiting, self._settings.max_tokens - 1
+        if route.uses(Speedup.REGROUPING):
+            reach = max(sample.length for sample in waiting) + steps
+            size = self._most or (
+                len(waiting) if len(waiting) <= _FEW_ROWS else self._samples_that_fit(reach + steps // 4)
+            )
+            shortest = 0 if len(waiting) <= size else reach // 2 - steps
             # Prompts that start alike enter together.
-            chosen = sorted((own for own in waiting if own.length >= shortest), key=lambda own: list(own.prompt))
-            self._waiting = [own for own in waiting if own.length < shortest]
+            chosen = sorted((s for s in waiting if s.length >= shortest), key=lambda sample: list(sample.prompt))
+            self._waiting = [sample for sample in waiting if sample.length < shortest]
+        else:
+            size = (self._most or len(waiting)) if route.uses(Speedup.BATCHING) else 1
+            chosen, self._waiting = waiting[:size], waiting[size:]
         self._queue.extend(chosen)
-        width, refills = max(sample.length for sample in chosen), len(chosen) > size
-        return Batch(session, job, min(size, len(chosen)), width, refills, self._suits_fixed_steps(session))
+        shape = (min(size, len(chosen)), max(sample.length for sample in chosen))
+        parts = (self._settings, self._sampler, self._reading, self._on_draw)
+        return RunningBatch(self._engine, executor, *parts, shape, refills=len(chosen) > size)
 
-    def _suits_fixed_steps(self, session: Session) -> bool:
-        job = self._job
-        edits_end_with_prompt = bool((session.edit_span(job.lengths, job.room)[1] < job.lengths).all())
-        pays = session.device.type in _FIXED_STEP_DEVICES and job.room >= _FEWEST_FIXED_STEPS
-        return pays and session.is_free and edits_end_with_prompt and self._runner.can_be_graphed
+    def _samples_that_fit(self, columns: int) -> int:
+        engine, rows = self._engine, 2 if self._sampler.guidance else 1
+        per_token, recurrent = engine.checks.cache_bytes
+        per_row = per_token * columns + 2 * recurrent + 3 * 4 * engine.model.cfg.d_vocab
+        most = _MOST_ROWS.get(engine.device.type, _MOST_ROWS_ON_ACCELERATOR)
+        return max(1, min(most, free_bytes(engine.device) // 2 // per_row) // rows)
 
     def _close(self, keep: bool) -> None:
         if self._batch:
@@ -151,19 +154,7 @@ class Loop:
 
     def _exchange(self) -> None:
         """Give every process the tokens that the others drew."""
-        table = torch.zeros(len(self.samples), self._job.settings.max_tokens, dtype=torch.int32)
-        for row, sample in zip(table, self.samples, strict=True):
-            row[: len(sample.tokens)] = torch.tensor(sample.tokens)
-        for row, sample in zip(processes.total(table), self.samples, strict=True):
-            tokens = iter(row.tolist())
-            while not sample.finish:
-                sample.push(next(tokens))
-
-
-def _rows_that_fit(runner: Runner, columns: int) -> int:
-    cfg, device = runner.model.cfg, runner.device
-    itemsize = next(runner.backend.root.parameters()).element_size()
-    per_token = 2 * cfg.n_layers * (cfg.n_key_value_heads or cfg.n_heads) * cfg.d_head * itemsize
-    per_row = per_token * columns + 3 * 4 * cfg.d_vocab
-    room = free_bytes(device) // 2
-    return min(_MOST_ROWS.get(device.type, _MOST_ROWS_ON_ACCELERATOR), max(1, room // per_row))
+        drawn = processes.joined([(sample.tokens, sample.log_probs) for sample in processes.share(self.samples)])
+        for sample, (tokens, log_probs) in zip(self.samples, drawn, strict=True):
+            for token, log_prob in zip_longest(tokens, log_probs, fillvalue=0) if not sample.finish else ():
+                sample.push(token, log_prob)

@@ -1,64 +1,85 @@
-"""Decode steps of a few fixed shapes, whose state stays on the device. On a GPU each shape is a CUDA graph."""
+"""Decode steps of a few static shapes, whose state stays on the device. On a GPU each shape is a CUDA graph."""
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from .backends import call_transformers
 from .kv_cache import KVCache
-from .masks import own_mask
-from .sampler import draw
+from .masks import custom_mask
+from .sampler import Sampler
 
-COLUMN_STEP = 64
+_COLUMN_STEP = 64
 
 
 class NeedsHost(Exception):
     """The model's forward pass waits for the device, as in routing to experts, so it cannot be a graph."""
 
 
-def rounded_rows(rows: int) -> int:
-    """A few sizes, close together where more rows cost more time."""
+def static_shape(rows: int, columns: int) -> tuple[int, int]:
+    """One of a few sizes, which lie close together where more rows cost more time."""
     step = 1 << max(3, (rows - 1).bit_length() - 2)
-    return rows if rows == 1 else -(-rows // step) * step
+    return rows if rows == 1 else -(-rows // step) * step, -(-columns // _COLUMN_STEP) * _COLUMN_STEP
 
 
-class FixedSteps:
-    """`points` are hook points of the model whose last-token vectors each step also gives."""
+@dataclass(frozen=True)
+class StepKind:
+    """All that a graph is made for."""
 
-    def __init__(
-        self, model: Any, cache: KVCache, temperature: float, points: Sequence[nn.Module], context: int
-    ) -> None:
-        self.cache, self.purpose = cache, (cache.shape, temperature, list(points))
-        self._model, self._temperature, self._points, self._context = model, temperature, points, context
-        rows, self._device = cache.shape[0], next(model.parameters()).device
-        self._tokens, self._starts = torch.zeros(2, rows, dtype=torch.long, device=self._device)
-        self._quantiles = torch.ones(rows, device=self._device)
-        self._column = torch.zeros(1, dtype=torch.long, device=self._device)
+    shape: tuple[int, int]
+    sampler: Sampler
+    has_bias: bool
+    points: tuple[nn.Module, ...]
+    """Hook points whose last-token vectors each step also gives."""
+
+
+class StaticSteps:
+    def __init__(self, model: Any, cache: KVCache, kind: StepKind, context_length: int, device: torch.device) -> None:
+        self.cache, self.kind = cache, kind
+        self._model, self._context_length, self._device = model, context_length, device
+        self._integers = torch.zeros(4, kind.shape[0], dtype=torch.long, device=device)
+        self._tokens, self._starts, self._rows, self._contrasts = self._integers
+        self._quantiles, self._log_probs = torch.ones(2, kind.shape[0], device=device)
+        self._key_bias = torch.zeros(kind.shape, device=device) if kind.has_bias else None
+        self._column = torch.zeros(1, dtype=torch.long, device=device)
         self._vectors: Tensor | None = None
         self._graphs: dict[tuple[int, int], Callable[[], None]] = {}
         self._pool: Any = None
 
     def run(
-        self, tokens: Sequence[int], starts: Sequence[int], column: int, quantiles: Float[Tensor, "step row"]
-    ) -> tuple[list[list[int]], list[Float[Tensor, "site row d_model"]]]:
-        """Feed each row's token at `column`, and go on for a step per row of `quantiles` before looking."""
-        live = len(tokens)
-        shape = (min(rounded_rows(live), len(self._tokens)), -(-(column + len(quantiles)) // COLUMN_STEP) * COLUMN_STEP)
-        self._tokens[:live], self._starts[:live] = torch.tensor([tokens, starts]).to(self._device)
+        self,
+        rows: Sequence[tuple[int, int, int, int]],
+        column: int,
+        quantiles: Float[Tensor, "step row"],
+        key_bias: Float[Tensor, "row column"] | None,
+    ) -> tuple[list[list[int]], list[list[float]], list[Float[Tensor, "site row d_model"]]]:
+        """Take a step for each row of `quantiles` before looking; give each step's tokens, log-probabilities, vectors.
+
+        A row is its token for `column`, its first column, and the two rows from whose logits its tokens are drawn.
+        """
+        live = len(rows)
+        height, width = static_shape(live, column + len(quantiles))
+        self._integers.zero_()
+        self._integers[:, :live] = torch.tensor(rows).T.to(self._device)
         self._starts[live:] = column
         self._column.fill_(column)
-        drawn, vectors = [], []
-        for own in quantiles.to(self._device):
-            self._quantiles[:live] = own
-            self._advance(shape)
-            drawn.append(self._tokens[:live].clone())
+        if self._key_bias is not None and key_bias is not None:
+            self._key_bias[:live] = key_bias.to(self._device)
+        tokens, log_probs, vectors = [], [], []
+        for step in quantiles.to(self._device):
+            self._quantiles[:live] = step
+            self._advance((min(height, len(self._tokens)), width))
+            tokens.append(self._tokens[:live].clone())
+            log_probs.append(self._log_probs[:live].clone())
             if self._vectors is not None:
                 vectors.append(self._vectors[:, :live].clone())
-        return torch.stack(drawn).tolist(), vectors
+        return torch.stack(tokens).tolist(), torch.stack(log_probs).tolist(), vectors
 
     def _advance(self, shape: tuple[int, int]) -> None:
         if self._device.type != "cuda":
@@ -85,33 +106,60 @@ class FixedSteps:
     def _step(self, rows: int, columns: int) -> None:
         starts, keys = self._starts[:rows].unsqueeze(1), torch.arange(columns, device=self._device)
         # A finished row runs on until the host looks, and must not leave the model's context meanwhile.
-        positions: Int[Tensor, "row 1"] = (self._column - starts).clamp(max=self._context - 1)
+        positions: Int[Tensor, "row 1"] = (self._column - starts).clamp(max=self._context_length - 1)
         visible = ((keys >= starts) & (keys <= self._column)).unsqueeze(1)
-        self.cache.for_fixed_step(rows, columns, self._column)
+        key_bias = None if self._key_bias is None else self._key_bias[:rows, :columns]
+        mask = custom_mask(self._model, visible, positions, keys - starts, key_bias)
+        self.cache.for_static_step(rows, columns, self._column)
         with self._keeping_vectors(rows):
-            logits = self._model(
-                input_ids=self._tokens[:rows].clamp(min=0).unsqueeze(1),
-                attention_mask=own_mask(self._model, visible, positions, keys - starts),
-                position_ids=positions,
-                past_key_values=self.cache,
-                use_cache=True,
-            ).logits[:, -1]
-        owners = torch.arange(rows, device=self._device)
-        self._tokens[:rows] = draw(logits, owners, self._quantiles[:rows], self._temperature)
+            tokens = self._tokens[:rows].clamp(min=0).unsqueeze(1)
+            logits = call_transformers(self._model, tokens, mask, positions, self.cache, None)[:, -1]
+        drawn, log_probs = self.kind.sampler(logits, self._rows[:rows], self._contrasts[:rows], self._quantiles[:rows])
+        self._tokens[:rows] = drawn
+        if log_probs is not None:
+            self._log_probs[:rows] = log_probs
         self._column += 1
 
     @contextmanager
     def _keeping_vectors(self, rows: int) -> Iterator[None]:
         seen: dict[nn.Module, Tensor] = {}
         with ExitStack() as stack:
-            for point in self._points:
-                stack.enter_context(point.register_forward_hook(lambda own, _, out: seen.update({own: out[:, -1]})))
+            for point in self.kind.points:
+                stack.enter_context(point.register_forward_hook(lambda hit, _, out: seen.update({hit: out[:, -1]})))
             yield
         if seen:
-            vectors = torch.stack([seen[point] for point in self._points])
+            vectors = torch.stack([seen[point] for point in self.kind.points])
             if self._vectors is None:
                 self._vectors = vectors.new_zeros(len(vectors), len(self._tokens), vectors.shape[2])
             self._vectors[:, :rows] = vectors
+
+
+class KeptSteps:
+    """The last call's graphs, for the next call, which in a notebook often has the same shape."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._steps: StaticSteps | None = None
+        self._addresses: list[int] = []
+
+    def keep(self, steps: StaticSteps) -> None:
+        self.clear()
+        self._steps, self._addresses = steps, self._current_addresses()
+
+    def take(self, kind: StepKind) -> StaticSteps | None:
+        """The kept graphs if they serve. A graph reads the weights by address, which `.data =` can change."""
+        if self._steps and (self._steps.kind != kind or self._addresses != self._current_addresses()):
+            self.clear()
+        steps, self._steps = self._steps, None
+        return steps
+
+    def clear(self) -> None:
+        if self._steps:
+            self._steps.cache.release()
+        self._steps = None
+
+    def _current_addresses(self) -> list[int]:
+        return [tensor.data_ptr() for tensor in (*self._model.parameters(), *self._model.buffers())]
 
 
 _STREAMS: dict[torch.device, Any] = {}

@@ -14,12 +14,27 @@ Layers = int | slice | Iterable[int] | None
 SUBLAYER_OUTPUTS = ("hook_attn_out", "hook_mlp_out")
 # The order in which a block reaches them.
 STREAM = ("hook_resid_pre", "hook_attn_out", "hook_resid_mid", "hook_mlp_out", "hook_resid_post")
+_NOT_NEURONS = (("mlp.hook_pre", "mlp.hook_in"), ("mlp.hook_post", "mlp.hook_out"))
+_MIXERS = ("linear_attn", "conv", "mamba", "mixer", "ssm")
 
 
 class HookPoints:
     def __init__(self, points: Mapping[str, Any], n_layers: int) -> None:
-        self.by_name = points
         self.n_layers = n_layers
+        self.rename(points)
+
+    def rename(self, points: Mapping[str, Any]) -> None:
+        """TransformerLens calls the input and output of a mixture of experts hook_pre and hook_post, as if they were
+        neurons, so those names are left out."""
+        self.by_name = {
+            name: point
+            for name, point in points.items()
+            if not any(point is points.get(name.replace(*pair)) for pair in _NOT_NEURONS if name.endswith(pair[0]))
+        }
+        for layer in range(self.n_layers):  # a recurrent layer's mixer takes attention's place among the sub-layers
+            mixers = [point for kind in _MIXERS if (point := points.get(f"blocks.{layer}.{kind}.hook_out"))]
+            if len(mixers) == 1:
+                self.by_name.setdefault(f"blocks.{layer}.hook_attn_out", mixers[0])
 
     def __getitem__(self, name: str) -> Any:
         if name in self.by_name:
@@ -28,6 +43,12 @@ class HookPoints:
             raise ParascopeError(
                 f"{name} does not exist: this model runs attention and MLP in parallel, so there is no state "
                 "between them. Use hook_resid_pre, hook_attn_out, hook_mlp_out or hook_resid_post."
+            )
+        others = [other for other in self.by_name if other.startswith(name.rpartition(".")[0] + ".")]
+        if others and name.endswith(tuple(dict(_NOT_NEURONS))):
+            raise ParascopeError(
+                f"{name} does not exist: this layer is a mixture of experts, with no one set of neurons. It has "
+                f"{', '.join(others)}."
             )
         nearest = difflib.get_close_matches(name, self.by_name, n=4, cutoff=0)
         raise ParascopeError(
@@ -48,7 +69,7 @@ class HookPoints:
             if site not in in_block:
                 names += self._matching(site)
             elif site == in_block[0]:
-                names += [f"blocks.{layer}.{name}" for layer in chosen for name in in_block]
+                names += self._in_blocks(in_block, chosen)
         if layers is not None:
             names = [name for name in names if layer_of(name) in (*chosen, None)]
         if wanted and not names:
@@ -67,8 +88,16 @@ class HookPoints:
             raise ParascopeError(f"layers={layers!r} is empty or out of range. Use 0 to {self.n_layers - 1}.")
         return [every[layer] for layer in asked]
 
+    def _in_blocks(self, kinds: Sequence[str], layers: Sequence[int]) -> list[str]:
+        """A layer that lacks a site which other chosen layers have is passed over, as a hybrid's recurrent ones are."""
+        found = {kind for kind in kinds for layer in layers if f"blocks.{layer}.{kind}" in self.by_name}
+        names = ((kind, f"blocks.{layer}.{kind}") for layer in layers for kind in kinds)
+        return [name for kind, name in names if name in self.by_name or kind not in found]
+
     def _is_in_block(self, site: str) -> bool:
-        in_a_block = site in STREAM or any(f"blocks.{n}.{site}" in self.by_name for n in range(self.n_layers))
+        in_a_block = site in (*STREAM, *dict(_NOT_NEURONS)) or any(
+            f"blocks.{n}.{site}" in self.by_name for n in range(self.n_layers)
+        )
         return site not in self.by_name and in_a_block
 
     def _matching(self, pattern: str) -> list[str]:

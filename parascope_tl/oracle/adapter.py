@@ -5,23 +5,17 @@ PEFT's own, and the studied model never has an adapter to switch off.
 """
 
 import copy
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+import re
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from jaxtyping import Float
 from peft import LoraConfig, PeftConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
-from peft.tuners import lora
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
-from transformer_lens.hook_points import HookPoint
+from transformers.pytorch_utils import Conv1D
 
-from ..engine.backends import Bridge, ModelClass
-from ..engine.unbridged import Twin
 from ..errors import ParascopeError, loading
 from ..files.atomic import write_bytes, write_json
 from ..files.formats import Format
@@ -31,36 +25,23 @@ from .jobs import ADAPTER_FILES, adapter_layout
 
 _WEIGHTS, _CONFIG = ADAPTER_FILES
 _LAYOUT = adapter_layout(Format("adapter", 1))
+_UNADAPTED = r"experts\.|\.(gate|router)$|(mamba|mixer)\.out_proj$"
 
 
 class Adapter:
     """`scope` generates with the adapter on. Its hook points are those of the residual stream."""
 
     def __init__(self, base: Scope, config: LoraConfig, seed: int = 0) -> None:
-        backend = base.runner.backend
-        if not isinstance(backend, Bridge) or backend.is_processed():
-            raise ParascopeError("LoRA training needs a TransformerBridge on unprocessed weights. Use Scope.load.")
-        if backend.is_split():
-            raise ParascopeError("An adapter needs the whole model on one device. Load it without device_map.")
-        twin = Twin(base.model)
-        for module in twin.model.modules():  # PEFT freezes what it wraps, which must not freeze the user's model
-            for name, weight in module.named_parameters(recurse=False):
-                module._parameters[name] = nn.Parameter(weight.data, requires_grad=False)
-        self.scope = Scope(_Adapted(backend, twin), boundary=base.boundary)
+        self.scope = base.for_adapter()
         with torch.random.fork_rng():
             torch.manual_seed(seed)
-            self.peft = get_peft_model(twin.model, config).eval()
-        self._simple_layers = list(filter(_is_simple, twin.model.modules())) if base.dtype != torch.float16 else []
-        for layer in self._simple_layers:
-            layer.fused_forward = partial(_fused_forward, layer)
-            if base.dtype == torch.float32:  # in bfloat16, most of a small update would be rounded away
-                layer.merged_weight = partial(_merged_weight, layer)
+            self.peft = get_peft_model(self.scope.model.original_model, config).eval()
 
     @classmethod
     def create(cls, base: Scope, rank: int, alpha: float, dropout: float = 0.0, seed: int = 0) -> Self:
-        """An untrained adapter on every linear layer but the unembedding."""
+        """An untrained adapter on the linear layers of the blocks. Experts' packed weights and routers get none."""
         options = {"r": rank, "lora_alpha": alpha, "lora_dropout": dropout}
-        return cls(base, LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", **options), seed)
+        return cls(base, LoraConfig(task_type="CAUSAL_LM", target_modules=_linear_layers(base), **options), seed)
 
     @classmethod
     def load(cls, base: Scope, folder: str | Path) -> Self:
@@ -79,7 +60,7 @@ class Adapter:
             raise
         except ValueError:  # none of its target modules exists
             raise ParascopeError(misfit) from None
-        found, wanted = ({(key, w.shape) for key, w in own.items()} for own in (stored, adapter._weights()))
+        found, wanted = ({(key, w.shape) for key, w in weights.items()} for weights in (stored, adapter._weights()))
         if found != wanted:
             raise ParascopeError(f"{misfit} {min(found ^ wanted)[0]} is missing, unexpected or of another shape.")
         set_peft_model_state_dict(adapter.peft, stored)
@@ -88,16 +69,6 @@ class Adapter:
     @staticmethod
     def base_name(folder: Path) -> str:
         return _read_config(folder).base_model_name_or_path or ""
-
-    @contextmanager
-    def quick_training(self) -> Iterator[None]:
-        """The same sums in fewer passes over memory, and in bfloat16 if the model is. The weights stay float32."""
-        with ExitStack() as stack:
-            for layer in self._simple_layers:
-                layer.forward = layer.fused_forward
-                stack.callback(vars(layer).pop, "forward")
-            self.scope.runner.refresh()  # now, because its checks must not meet dropout
-            yield
 
     @property
     def cache_key(self) -> Any:
@@ -130,56 +101,25 @@ def _read_config(folder: Path) -> LoraConfig:
 
 
 def _as_bridge(scope: Scope) -> Scope:
-    backend = scope.runner.backend
-    if backend.is_processed():
+    if scope.identity.processing != "unprocessed":
         raise ParascopeError(
             "An adapter needs unprocessed weights. Use Scope.load, or HookedTransformer.from_pretrained_no_processing."
         )
-    if isinstance(backend, Bridge):
+    if hasattr(scope.model, "original_model"):
         return scope
-    options = {"device": scope.device, "dtype": scope.dtype, "boundary": scope.boundary}
-    second = Scope.load(scope.tokenizer.name_or_path, **options)  # type: ignore[arg-type]
+    options: dict[str, Any] = {name: getattr(scope, name) for name in ("device", "dtype", "boundary", "fast", "date")}
+    second = Scope.load(scope.tokenizer.name_or_path, **options)
     second.identity.require(scope.identity, "The adapter's copy of the model")
     return second
 
 
-def _is_simple(layer: Any) -> bool:
-    is_plain = type(layer) is lora.Linear and type(layer.base_layer) is nn.Linear and not layer.lora_variant
-    return is_plain and not any(layer.lora_bias.values())
-
-
-def _fused_forward(layer: Any, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "... d_out"]:
-    name = layer.active_adapters[0]
-    down, up = (own[name].weight.to(x.dtype) for own in (layer.lora_A, layer.lora_B))
-    flat = x.flatten(end_dim=-2)
-    low = nn.functional.linear(layer.lora_dropout[name](flat), down) * layer.scaling[name]
-    summed = torch.addmm(layer.base_layer(flat), low, up.T)
-    return summed.unflatten(0, x.shape[:-1])
-
-
-def _merged_weight(layer: Any) -> Tensor:
-    return layer.weight + layer.get_delta_weight(layer.active_adapters[0])
-
-
-class _HookedPlain(nn.Module):
-    """As much of TransformerLens's interface as a Runner uses, around a plain model."""
-
-    def __init__(self, bridge: Any, twin: Twin) -> None:
-        super().__init__()
-        self.original_model, self.cfg, self.tokenizer = twin.model, bridge.cfg, None
-        self.hook_dict = {}
-        for name, original in bridge.hook_dict.items():
-            if twin.reaches(original):
-                point = self.hook_dict[name] = HookPoint()
-                point.name = name
-                twin.relay(original, point)
-        self.points = nn.ModuleList(self.hook_dict.values())
-
-    def add_hook(self, name: str, hook: Any) -> None:
-        self.hook_dict[name].add_hook(hook)
-
-
-class _Adapted(Bridge):
-    def __init__(self, base: ModelClass, twin: Twin) -> None:
-        super().__init__(_HookedPlain(base.model, twin), base.tokenizer)
-        self.generation_config, self.is_plain, self.base_model = base.generation_config, True, base.model
+def _linear_layers(scope: Scope) -> str:
+    """A pattern for their names. PEFT's "all-linear" would also take experts, a vision tower and the like."""
+    model = scope.for_adapter().model.original_model
+    decoder = model.get_decoder()
+    blocks = max((m for m in decoder.modules() if isinstance(m, nn.ModuleList)), key=lambda m: len(m) == scope.n_layers)
+    path = next(name for name, module in model.named_modules() if module is blocks)
+    layers = (name for name, module in blocks.named_modules() if isinstance(module, nn.Linear | Conv1D))
+    # PEFT refuses the projections that a Mamba mixer's fused kernel reads by their weights.
+    names = {name.partition(".")[2] for name in layers if not re.search(_UNADAPTED, name)}
+    return rf"{re.escape(path)}\.\d+\.({'|'.join(sorted(map(re.escape, names)))})"

@@ -17,8 +17,8 @@ from tqdm.auto import tqdm
 from ..errors import ParascopeError, loading
 from ..hardware import bar_options
 from ..hooks.activations import Activations
-from ..hooks.attaching import Hook
 from ..hooks.identity import require_sites
+from ..hooks.interventions import Hook
 from ..scope import Scope
 from .adapter import ADAPTER_FILES, Adapter
 from .config import CONFIG_FILE, LAYOUT, RECORD_FILE, OracleConfig, sites_of

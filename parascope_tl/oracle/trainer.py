@@ -23,7 +23,7 @@ from ..errors import ParascopeError, require_positive
 from ..files.formats import Format
 from ..files.hashing import digest
 from ..hardware import is_out_of_memory
-from ..hooks.attaching import Hook
+from ..hooks.interventions import Hook
 from .adapter import Adapter
 from .jobs import require_same_job
 
@@ -116,7 +116,7 @@ def train(
     losses = _restore(checkpoint, job, parameters, optimiser) if checkpoint and checkpoint.exists() else []
     scheduler = _scheduler(optimiser, training.warm_up, len(batches), len(losses))
     steps = tqdm(range(len(losses), len(batches)), desc="training", unit="step", smoothing=0)
-    with adapter.quick_training(), _training_mode(trained):
+    with _training_mode(trained):
         for step in steps:
             before(batch := batches[step])
             torch.manual_seed(random.Random(f"{training.seed} {step}").getrandbits(63) + processes.rank())  # dropout

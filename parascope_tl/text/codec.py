@@ -1,27 +1,55 @@
-"""Between text and token ids, exactly as the model's own tokenizer does it."""
+"""Between text and token ids, exactly as the model's own tokenizer and chat template do it."""
 
+import datetime
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
 from jinja2 import TemplateError
 
+from ..defaults import DATE
 from ..errors import ParascopeError
 
-Message = dict[str, str]
+Message = Mapping[str, Any]
+Prompt = str | Sequence[Message]
+"""One user turn, or a conversation: messages with a `role` and a `content`."""
 
 _MARK = "\ue000"  # a private-use character, which stands for a message inside the template
-_CONTEXT = 8
+_CONTEXT_TOKENS = 8
+_CHUNK_CHARACTERS = 100_000
+
+
+def is_conversation(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def as_messages(prompt: Prompt) -> list[Message]:
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}]
+    for number, message in enumerate(prompt):
+        if not (isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))):
+            raise ParascopeError(
+                f"Message {number} is {message!r:.60}. Give each message a text for `role` and for `content`."
+            )
+    return [{**message, "role": message["role"].strip().casefold()} for message in prompt]
 
 
 class Codec:
-    def __init__(self, tokenizer: Any, document_start: int | None) -> None:
-        self.tokenizer = tokenizer
+    """A tokenizer, with the date that its template prints and the most tokens that the model reads."""
+
+    def __init__(
+        self, tokenizer: Any, document_start: int | None, date: str = DATE, context_length: int | None = None
+    ) -> None:
+        self.tokenizer, self._context_length = tokenizer, context_length
         self._decoder = getattr(tokenizer, "backend_tokenizer", tokenizer)  # several times quicker per call
         starts = [tokenizer.bos_token_id, document_start, tokenizer.eos_token_id]
         self.start: int = next(token for token in starts if token is not None)
+        try:
+            self.date = datetime.date.fromisoformat(str(date))
+        except ValueError:
+            raise ParascopeError(f"The date {date!r} is not one. Write it as in {DATE}.") from None
 
     def encode(self, text: str) -> list[int]:
         """The ids of a whole input, with one BOS if the model takes one."""
@@ -31,7 +59,14 @@ class Codec:
         return self.tokenizer.encode(text, verbose=False)
 
     def encode_part(self, text: str) -> list[int]:
+        """The ids of a text that stands alone, with no BOS."""
+        if len(text) > _CHUNK_CHARACTERS:
+            self._refuse_if_far_too_long(text)
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def encode_literal(self, text: str) -> list[int]:
+        """As `encode_part`, but no special token comes out, whatever the text spells."""
+        return self.encode_after([], text, literal=True)
 
     def encode_after(self, context: Sequence[int], text: str, *, literal: bool = False) -> list[int]:
         """The ids of a text that follows `context`. Some tokenizers put a space before a text that stands alone.
@@ -39,43 +74,48 @@ class Codec:
         With `literal`, a text that spells a special token stays text.
         """
         cuts = [match.start() + 1 for match in self._special.finditer(text)] if literal else []
-        tokens = list(context[-_CONTEXT:])
+        before, tokens = self.recent(context), list[int]()
         for start, end in pairwise([0, *cuts, len(text)]):
-            tokens += self._encode_after(tokens, text[start:end])
-        return tokens[len(context[-_CONTEXT:]) :]
+            # After a cut, the true context would spell the special token again.
+            anchors = (self.decode(before), "", _MARK) if not tokens else ("", _MARK)
+            tokens += self._encode_after(self.recent(before + tokens), text[start:end], anchors)
+        return tokens
 
-    def _encode_after(self, context: list[int], text: str) -> list[int]:
-        if not (before := self._context_of(context)):
-            return self.encode_part(text)
-        # The context's ids are fixed, so where its end would merge with the text, a neutral mark stands in for it.
-        for anchor in (self.decode(before), "", _MARK):
-            known, whole = self.encode_part(anchor), self.encode_part(anchor + text)
-            if whole[: len(known)] == known and (anchor or self.decode_after(before, whole) == text):
-                return whole[len(known) :]
-        return self.encode_part(text)
+    def encode_chat(
+        self, prompt: Prompt, *, reply: bool = True, literal: bool = False, thinking: bool = False
+    ) -> list[int]:
+        """The ids of a conversation; with `reply`, up to where the assistant goes on.
 
-    def _context_of(self, tokens: Sequence[int]) -> list[int]:
-        """As much as bears on the next token. After the start token alone, a text is at its start."""
-        return [] if list(tokens[:2]) == [self.start] else list(tokens[-_CONTEXT:])
-
-    def encode_chat(self, prompt: str | Sequence[Message], *, reply: bool = True, literal: bool = False) -> list[int]:
-        """The ids of a conversation, or of one user turn; with `reply`, up to the assistant's first word.
-
-        With `literal`, a message that spells a special token stays text.
+        A last message that is the assistant's is then the start of its reply. With `literal`, a message that spells
+        a special token stays text.
         """
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        messages = as_messages(prompt)
+        if reply and messages[-1]["role"] == "assistant":
+            tokens = self.encode_chat(messages[:-1], literal=literal, thinking=thinking)
+            return tokens + self.encode_after(tokens, messages[-1]["content"], literal=literal)
         if not (literal and any(self._special.search(message["content"]) for message in messages)):
-            return self.encode_part(self._render(messages, reply))
-        frames = self._render([message | {"content": _MARK} for message in messages], reply).split(_MARK)
+            return self.encode_part(self._render(messages, reply, thinking))
+        frames = self._render([{**message, "content": _MARK} for message in messages], reply, thinking).split(_MARK)
         tokens = self.encode_part(frames[0])
         for message, frame in zip(messages, frames[1:], strict=True):
             tokens += self.encode_after(tokens, message["content"], literal=True)
             tokens += self.encode_after(tokens, frame)
         return tokens
 
-    def encode_literal(self, text: str) -> list[int]:
-        """As `encode_part`, but no special token comes out, whatever the text spells."""
-        return self.encode_after([], text, literal=True)
+    def message_spans(self, messages: Sequence[Message], tokens: list[int], thinking: bool) -> list[tuple[int, int]]:
+        """Where each message's content lies in the conversation's `tokens`: what changes when it is replaced."""
+        spans = []
+        for index, message in enumerate(messages):
+            replaced = [*messages[:index], {**message, "content": _MARK}, *messages[index + 1 :]]
+            other = self.encode_chat(replaced, thinking=thinking)
+            if other == tokens and message["content"] != _MARK:
+                raise ParascopeError(
+                    f"The chat template of {self.tokenizer.name_or_path} leaves out message {index}, which has the "
+                    f"role {message['role']!r}. Use the roles user and assistant, and put its text in one of those."
+                )
+            start = _common_start(tokens, other)
+            spans.append((start, len(tokens) - _common_start(tokens[start:][::-1], other[start:][::-1])))
+        return spans
 
     def turn_ending(self, role: str) -> list[int]:
         """The ids that the template puts after the last message, if that is the user's or the assistant's."""
@@ -90,33 +130,21 @@ class Codec:
     @cached_property
     def takes_system_prompt(self) -> bool:
         try:
-            return _MARK in self._render(
-                [{"role": "system", "content": _MARK}, {"role": "user", "content": "Hi"}], True
-            )
-        except TemplateError:
+            return _MARK in self._render([{"role": "system", "content": _MARK}, *as_messages("Hi")], True)
+        except ParascopeError:
             return False
-
-    @cached_property
-    def _special(self) -> re.Pattern[str]:
-        names = [own.content for own in self.tokenizer.added_tokens_decoder.values() if own.special]
-        return re.compile("|".join(map(re.escape, names)) or "(?!)")
-
-    def _render(self, messages: Sequence[Message], reply: bool) -> str:
-        if not self.tokenizer.chat_template:
-            raise ParascopeError(
-                f"{self.tokenizer.name_or_path} has no chat template. Use an instruction-tuned model, or continue "
-                "the prompt as plain text with chat=False (--no-chat). Oracles for questions need a template."
-            )
-        options = {"tokenize": False, "add_generation_prompt": reply, "enable_thinking": False}
-        return self.tokenizer.apply_chat_template(list(messages), **options)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._decoder.decode(list(tokens), skip_special_tokens=False)
 
     def decode_after(self, context: Sequence[int], tokens: Sequence[int]) -> str:
         """The text that the ids add to `context`. Some tokenizers drop the space that a text starts with."""
-        before = self._context_of(context)
-        return _added_text(self.decode(before), self.decode([*before, *tokens]))
+        return self.added_text(self.recent(context), list(tokens))
+
+    def added_text(self, context: list[int], tokens: list[int]) -> str:
+        known, whole = self.decode(context), self.decode(context + tokens)
+        # New bytes can complete the context's last character, or spoil a run of byte tokens that it ends in.
+        return whole[len(known) :] if whole.startswith(known) else self.decode(tokens)
 
     def pieces(self, tokens: Sequence[int], context: Sequence[int] = ()) -> list[str]:
         """Each token's share of the text. A character split over tokens belongs to the last of them."""
@@ -126,28 +154,81 @@ class Codec:
             pieces[-1] += stream.unfinished
         return pieces
 
+    def recent(self, tokens: Sequence[int]) -> list[int]:
+        """As many of the last tokens as bear on the next. After the start token alone, a text is at its start."""
+        recent = [] if list(tokens[:2]) == [self.start] else list(tokens[-_CONTEXT_TOKENS:])
+        while self.decode(recent).startswith("\ufffd") and len(recent) > 1:  # the cut fell inside a character
+            recent.pop(0)
+        return recent
 
-def _added_text(before: str, after: str) -> str:
-    """`before` may end in half a character, which `after` completes."""
-    return after[len(before if after.startswith(before) else before.rstrip("\ufffd")) :]
+    def _encode_after(self, context: list[int], text: str, anchors: Sequence[str]) -> list[int]:
+        """The context's ids are fixed, so where its end would merge with the text, another anchor stands in."""
+        for anchor in anchors if context else ():
+            known, whole = self.encode_part(anchor), self.encode_part(anchor + text)
+            if whole[: len(known)] == known and (anchor or self.decode_after(context, whole) == text):
+                return whole[len(known) :]
+        return self.encode_part(text)
+
+    def _refuse_if_far_too_long(self, text: str) -> None:
+        """Count chunk by chunk, because tokenising takes some hundred bytes of memory a character."""
+        count = 0
+        for start in range(0, len(text), _CHUNK_CHARACTERS) if self._context_length else ():
+            count += len(self.encode_part(text[start : start + _CHUNK_CHARACTERS]))
+            if self._context_length and count > 2 * self._context_length:
+                raise ParascopeError(
+                    f"A text of {len(text):,} characters has over {2 * self._context_length:,} tokens, but the "
+                    f"model's context holds {self._context_length}. Shorten it."
+                )
+
+    @cached_property
+    def _special(self) -> re.Pattern[str]:
+        names = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        return re.compile("|".join(map(re.escape, names)) or "(?!)")
+
+    def _render(self, messages: Sequence[Message], reply: bool, thinking: bool = False) -> str:
+        name = self.tokenizer.name_or_path
+        if not self.tokenizer.chat_template:
+            raise ParascopeError(
+                f"{name} has no chat template. Use an instruction-tuned model, or give a plain text and leave "
+                "`chat` unset."
+            )
+        if not messages:
+            raise ParascopeError("The conversation has nothing to answer. Start it with a message of the user's.")
+        try:
+            return self.tokenizer.apply_chat_template(
+                list(messages),
+                tokenize=False,
+                add_generation_prompt=reply,
+                enable_thinking=thinking,
+                strftime_now=self.date.strftime,
+            )
+        except TemplateError as error:
+            roles = ", ".join(message["role"] for message in messages)
+            raise ParascopeError(
+                f"The chat template of {name} refuses the roles {roles} ({error}). Let user and assistant take "
+                "turns, and put a system prompt at the start of the first user message."
+            ) from None
+
+
+def _common_start(left: Sequence[int], right: Sequence[int]) -> int:
+    pairs = enumerate(zip(left, right, strict=False))
+    return next((index for index, (one, other) in pairs if one != other), min(len(left), len(right)))
 
 
 class TextStream:
-    """Decodes token by token, at a cost that does not grow with the text."""
+    """Decodes token by token after a context, at a cost that does not grow with the text."""
 
     # Past this many tokens of replacement characters the bytes are invalid, not just incomplete.
     _LONGEST_WAIT = 16
 
     def __init__(self, codec: Codec, context: Sequence[int] = ()) -> None:
-        self._codec = codec
-        self._context = codec._context_of(context)  # a token decodes differently at the start of a text
+        self._codec, self._context = codec, codec.recent(context)
         self._waiting: list[int] = []
         self.unfinished = ""
 
     def push(self, token: int) -> str:
         self._waiting.append(token)
-        known = len(self._codec.decode(self._context))
-        self.unfinished = self._codec.decode(self._context + self._waiting)[known:]
+        self.unfinished = self._codec.added_text(self._context, self._waiting)
         if self.unfinished.endswith("\ufffd") and len(self._waiting) < self._LONGEST_WAIT:
             return ""
         piece, self.unfinished = self.unfinished, ""

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Self, TypedDict, TypeVar
 
 from ..errors import ParascopeError, require_positive
@@ -19,10 +19,14 @@ class SamplingOptions(TypedDict, total=False):
 
     samples: int
     temperature: float
+    top_k: int | None
+    top_p: float
+    min_p: float
     max_tokens: int
     seed: int
     stop: str | BoundaryRule | None
     ignore_eos: bool
+    log_probs: bool
     batch_size: int | None
     first_row: int
     progress: bool
@@ -35,10 +39,14 @@ class Sampling:
     Args:
         samples: How many continuations each prompt gets.
         temperature: 0 takes the likeliest token.
+        top_k: Draw only from this many likeliest tokens.
+        top_p: Draw only from the fewest likeliest tokens that have this much of the probability.
+        min_p: Draw only from tokens with at least this share of the likeliest one's probability.
         max_tokens: The most new tokens. A prompt with this many more must fit the model's context.
         seed: A sample's draws depend only on the seed, its row and its number.
         stop: Stop at the end of the first "paragraph", "sentence" or unit of another rule.
         ignore_eos: Go on past the tokens that end a text.
+        log_probs: Have `generate` give each drawn token's log-probability.
         batch_size: The most samples in one batch. By default, as many as memory allows.
         first_row: The number of the first prompt, so that a job cut into calls draws what one call would.
         progress: Show a bar.
@@ -46,10 +54,14 @@ class Sampling:
 
     samples: int = 1
     temperature: float = 0.3
+    top_k: int | None = None
+    top_p: float = 1.0
+    min_p: float = 0.0
     max_tokens: int = 128
     seed: int = 0
     stop: BoundaryRule | None = None
     ignore_eos: bool = False
+    log_probs: bool = False
     batch_size: int | None = None
     first_row: int = 0
     progress: bool = True
@@ -57,13 +69,15 @@ class Sampling:
     @classmethod
     def of(cls, stop: str | BoundaryRule | None = None, **settings: Any) -> Self:
         """From a caller's keywords."""
-        known = [field.name for field in fields(cls)]
+        known = [setting.name for setting in fields(cls)]
         if unknown := settings.keys() - set(known):
             raise ParascopeError(f"There is no setting called {min(unknown)!r}. Use {', '.join(known)}.")
         return cls(stop=as_rule(stop) if stop else None, **settings)
 
     def __post_init__(self) -> None:
-        require_positive(samples=self.samples, max_tokens=self.max_tokens, batch_size=self.batch_size)
+        require_positive(samples=self.samples, max_tokens=self.max_tokens, batch_size=self.batch_size, top_k=self.top_k)
+        if not (0 < self.top_p <= 1 and 0 <= self.min_p <= 1):
+            raise ParascopeError(f"top_p and min_p are shares up to 1, not {self.top_p} and {self.min_p}.")
         if not self.temperature >= 0 or self.seed < 0:
             raise ParascopeError(f"temperature and seed must be 0 or more, not {self.temperature} and {self.seed}.")
         self.require_within_limit(1)
@@ -105,11 +119,13 @@ class Generation:
         tokens: The new ids as they were drawn, including the one that ended the sample.
         text: Their text, without the EOS. Under a boundary rule, the first unit only.
         finish: "eos", "length", or the name of the boundary rule.
+        log_probs: If asked for, each token's under the model with its hooks, before temperature, filters or guidance.
     """
 
     tokens: list[int]
     text: str
     finish: str
+    log_probs: list[float] | None = field(default=None, compare=False)
 
     @property
     def text_tokens(self) -> list[int]:
