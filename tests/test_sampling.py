@@ -133,4 +133,4 @@ def test_the_fast_route_follows_changes_to_the_weights(load, family, change):
 def test_models_with_separate_qkv_get_the_fast_route(scope, family, model_class):
     uses = scope.explain().partition("but")[0]
     assert ("unbridged" in uses) == ("prefixes" in uses) == (model_class == "bridge" and family not in ("gpt2", "neox"))
-    assert "refilled" in uses
+    assert "continuous batching" in uses

@@ -15,8 +15,8 @@ STATIC_STEP_DEVICES = ("cuda",)
 
 
 class Speedup(Enum):
-    UNBRIDGED = "the unbridged model with fused kernels"
-    REGROUPING = "rows that merge, leave and are refilled"
+    UNBRIDGED = "the unbridged model"
+    REGROUPING = "continuous batching"
     PREFIX_TREE = "shared prefixes"
     STATIC_STEPS = "CUDA graphs"
     PADDING = "padding"
@@ -105,9 +105,8 @@ class Route:
         if self.is_reference:
             return f"It takes the reference route, the model as it is, because {self._dropped[Speedup.UNBRIDGED]}."
         used = [speedup.value for speedup in listed if self.uses(speedup) and speedup in _FAST]
-        clauses = [f"It uses {'; '.join(used) or 'no speed-up'}"]
+        clauses = [f"It uses {' and '.join(used) or 'no speed-up'}"]
         clauses += [f"it does without {' or '.join(names)}, because {why}" for why, names in by_reason.items() if names]
-        clauses += [f"passes in which {hook.site} is needed go through the bridge" for hook in self.bridged_hooks[:1]]
         return "; but ".join(clauses[:2]) + "".join(f"; and {clause}" for clause in clauses[2:]) + "."
 
     def _obstacles(self) -> Iterator[tuple[Sequence[Speedup], str]]:
@@ -122,7 +121,7 @@ class Route:
         if self.uses(Speedup.UNBRIDGED):
             self.bridged_hooks = [hook for hook, point in situation.positioned.items() if not checks.relays(point)]
         if self.bridged_hooks:
-            yield _TREES, f"only the bridge has {self.bridged_hooks[0].site}"
+            yield _TREES, f"the passes that need {self.bridged_hooks[0].site} go through the bridge"
         if self.rope_switch:
             reason = f"the model's position encoding changes for a whole batch past {self.rope_switch} tokens"
             yield (Speedup.BATCHING, *_FREE_ROWS), reason
