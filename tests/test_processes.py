@@ -19,6 +19,7 @@ from reference import assert_close
 from safetensors.torch import load_file
 
 import parascope_tl as pt
+from parascope_tl.analysis import topic_pairs
 from parascope_tl.cli import main
 
 # One launch runs every command, because starting takes longer than they do.
@@ -26,7 +27,9 @@ WORKER = """
 import json, os, sys, time
 from parascope_tl import processes
 from parascope_tl.cli import main
+from parascope_tl.analysis import topic_pairs
 from parascope_tl.data import corpus_writer
+topic_pairs._are_nearer_another_topic = lambda embedder, texts: [False] * len(texts)
 if os.environ.get("HANG") and os.environ["RANK"] == "1":
     write = corpus_writer.write_json_lines
     def hang(path, records):
@@ -75,7 +78,9 @@ def runs(asker, embedder, tmp_path_factory):
     (root / "commands.json").write_text(json.dumps(commands))
     one, two = root / "one", root / "two"
     one.mkdir(), two.mkdir()
-    with contextlib.chdir(one):
+    with contextlib.chdir(one), pytest.MonkeyPatch.context() as patch:
+        # As in the worker: a random model's paragraphs are on no topic.
+        patch.setattr(topic_pairs, "_are_nearer_another_topic", lambda embedder, texts: [False] * len(texts))
         for command in commands:
             main(command)
 
@@ -86,7 +91,7 @@ def runs(asker, embedder, tmp_path_factory):
     assert doomed.wait(60) != 0
     with pytest.raises(pt.ParascopeError, match="unfinished"):
         pt.Corpus(two / "corpus")
-    kept = {path: path.stat().st_mtime_ns for path in two.glob("corpus/shard-*")}
+    kept = {path: path.stat().st_mtime_ns for path in two.glob("corpus/shard-*") if path.suffix != ".json"}
     assert launch(two).wait(300) == 0
     return one, two, kept
 
