@@ -16,9 +16,11 @@ import parascope_tl as pt
 from parascope_tl.analysis.paragraphs import held_out_rows
 from parascope_tl.cli import main
 from parascope_tl.data import corpus_writer
+from parascope_tl.data.corpus import stored_digest
 from parascope_tl.data.splits import SplitRule, split_of_key, text_key
 from parascope_tl.data.writing_prompts import builtin_prompts
 from parascope_tl.files import atomic
+from parascope_tl.files.formats import Format
 
 PROMPTS = [f"Topic {number}" for number in range(10)]
 SMALL = {"max_tokens": 12, "shard_size": 4, "temperature": 1.0}
@@ -204,3 +206,20 @@ def test_a_probe_is_not_tested_on_texts_that_another_corpus_trained_it_on(llama,
     linked = pt.write_corpus(llama, [("A", seen), ("A", min(tested, key=text_key))], tmp_path / "linked", test=0.2)
     with pytest.raises(pt.ParascopeError, match="trained on 1 of the test texts"):
         probe.require_testable_on(linked)
+
+
+@pytest.mark.parametrize("finished", [[], ["shards"]])
+@pytest.mark.parametrize("kind", ["swapped", "from another corpus"])
+def test_a_corpus_without_hashes_resumes_and_remakes_misplaced_shards(llama, tmp_path, kind, finished):
+    texts, folder = [(f"A{n}", f"One {n}.\n\nTwo.") for n in range(1, 7)], tmp_path / "corpus"
+    other = pt.write_corpus(llama, texts[::-1], tmp_path / "other", shard_size=2)
+    manifest = pt.write_corpus(llama, texts, folder, shard_size=2).manifest
+    del manifest["settings"]["tokens"], manifest["settings"]["split_by"]
+    version_1 = {key: manifest[key] for key in ["model", "settings", *finished]}
+    Format("corpus", 1).save_manifest(folder / "manifest.json", version_1)
+    damage(kind, folder, other.folder)
+    written = (last := folder / "shard-00002.safetensors").stat().st_mtime_ns
+    resumed = pt.write_corpus(llama, texts, folder, shard_size=2)
+    assert [(document.prompt, document.text) for document in resumed.documents()] == texts
+    assert last.stat().st_mtime_ns == written
+    assert resumed.digest != stored_digest(version_1)
