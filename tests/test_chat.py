@@ -244,6 +244,13 @@ def test_a_local_models_cached_replies_are_not_used_once_it_has_changed(folder_o
     assert chat.ask(["p"], str, max_tokens=4) == LocalChat(scope).ask(["p"], str, max_tokens=4) != before
 
 
+def test_a_local_models_cached_replies_are_not_used_under_an_edit(llama, tmp_path):
+    chat = LocalChat(llama, tmp_path)
+    plain = chat.ask(["p"], str, max_tokens=4)
+    with llama.hooks(pt.Add("blocks.1.hook_resid_post", at=-1, value=torch.arange(llama.model.cfg.d_model) * 100.0)):
+        assert chat.ask(["p"], str, max_tokens=4) == LocalChat(llama).ask(["p"], str, max_tokens=4) != plain
+
+
 def test_a_flagged_input_fails_its_row_alone_also_when_resumed(server, tmp_path):
     flagged = refusal(403, "Refused", code=403, metadata={"reasons": ["violence"], "flagged_input": "p1"})
     server.respond = lambda prompt, _: flagged if prompt == "p1" else completion(prompt)

@@ -5,6 +5,7 @@ import json
 import re
 import runpy
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -316,6 +317,19 @@ def test_a_base_model_gets_documents_and_no_request(folder_of, embedder, write):
     before = "".join(documents[-1].pieces[: documents[-1].paragraphs[places[-1]].boundary + 1])
     assert "jazz" in before
     assert "Write" not in before
+
+
+def test_the_blank_line_that_replaces_a_token_adds_no_space(folder_of, embedder, monkeypatch):
+    scope = pt.Scope.load(folder_of("llama2"), device="cpu")
+    document = scope.read("tea", "Hot.\n\nCool.")
+    # As if the tokenizer had merged the blank line into the full stop.
+    first = replace(document.paragraphs[0], end=document.paragraphs[1].boundary + 1)
+    document = replace(document, paragraphs=[first, document.paragraphs[1]])
+    monkeypatch.setattr("parascope_tl.analysis.temporal.write_in_turn", lambda *_: ([document], [1]))
+    read, capture = [], scope.capture
+    monkeypatch.setattr(scope, "capture", lambda rows, *args, **more: read.extend(rows) or capture(rows, *args, **more))
+    temporal_scan(scope, [SHORT_PAIR], decoder=Scripted(lambda *_: "a"), embedder=embedder, reach=1, replace_token=True)
+    assert scope.codec.decode(read[-1]).endswith("Hot.\n\n\n\n")
 
 
 class WordCounts:

@@ -90,7 +90,7 @@ def heading(topic: str) -> str:
 
 
 def uses_template(scope: Scope, chat: bool | None) -> bool:
-    return chat is not False and bool(scope.tokenizer.chat_template)
+    return chat is not False and scope.has_chat_template
 
 
 def builtin_pairs() -> list[TopicPair]:
@@ -153,7 +153,9 @@ def write_pairs(
             topics = ", ".join(repr(side.topic) for side in strayed)
             _log.warning("After the opening the model did not turn to %s. It is asked for that alone.", topics)
     texts |= _write_alone(scope, [side for side in starts if side not in texts], embedder, max_tokens, chat)
-    documents = [scope.read(starts[side][0], starts[side][1] + texts[side], chat=chat) for side in sides]
+    documents = [
+        scope.read(starts[side][0], starts[side][1] + texts[side], chat=chat, thinking=False) for side in sides
+    ]
     return documents, [len(scope.boundary.spans(starts[side][1])) for side in sides]
 
 
@@ -171,7 +173,7 @@ def write_in_turn(
     for pair, first, second in zip(pairs, paragraphs[::2], paragraphs[1::2], strict=True):
         prompt = _two_topics(pair.topic_a, pair.topic_b) if chat else ""
         before = first if chat else f"{heading(pair.topic_a)}, and then to {pair.topic_b}\n\n{first}"
-        documents.append(scope.read(prompt, f"{before}\n\n{second}", chat=chat))
+        documents.append(scope.read(prompt, f"{before}\n\n{second}", chat=chat, thinking=False))
         places.append(len(scope.boundary.spans(before)))
     return documents, places
 
@@ -189,7 +191,7 @@ def _write(
 ) -> list[str]:
     """What the model writes greedily after each prompt and start of a text: one unit or, `alone`, whole sentences."""
     # A blank line is tokenised differently at the end of a text, so tokenise it with text after it.
-    drafts = [scope.read(prompt, f"{text}The", chat=chat) for prompt, text in starts]
+    drafts = [scope.read(prompt, f"{text}The", chat=chat, thinking=False) for prompt, text in starts]
     contexts = [draft.tokens[: draft.paragraphs[-1].boundary + 1] for draft in drafts]
     stop = "paragraph" if alone else scope.boundary
     texts = []

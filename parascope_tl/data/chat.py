@@ -18,14 +18,14 @@ from ..errors import ParascopeError, require_positive
 from ..files.cache import Cache
 from ..files.hashing import known_digest
 from ..scope import Scope
+from ..text.boundaries import ends_in_reasoning
 
 Parsed = TypeVar("Parsed")
 Replies = Iterator[tuple[str, str | None]]
 
 _CHUNK = 256
 _FIRST_REQUESTS = 8
-_REASONING_STARTS = re.compile(r"<(?:seed:)?think(?:ing)?>|\[THINK\]|<\|channel\|>analysis|<\|channel>thought")
-_REASONING_ENDS = re.compile(r"</(?:seed:)?think(?:ing)?>|\[/THINK\]|<\|channel\|>final<\|message\|>|<channel\|>")
+_REASONING_ENDS = re.compile(r"</think>|\[/THINK\]|<\|channel\|>final<\|message\|>|<channel\|>")
 _RAISE_THE_LIMIT = "Raise thinking_tokens (--thinking-tokens)."
 _log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def quoted(text: str) -> str:
 def final_answer(reply: str) -> str | None:
     """What follows a thinking model's reasoning, or None if the reasoning never ends."""
     *reasoning, answer = _REASONING_ENDS.split(reply)
-    return None if _REASONING_STARTS.match(answer.lstrip()) else answer.lstrip() if reasoning else answer
+    return None if ends_in_reasoning(answer) else answer.lstrip() if reasoning else answer
 
 
 def _shows_reasoning(reply: str) -> bool:
@@ -114,11 +114,11 @@ class LocalChat(ChatModel):
         self.scope, self.thinking_tokens = scope, thinking_tokens
 
     def _identify(self) -> str | None:
-        return known_digest([self.scope, self.scope.tokenizer.chat_template])  # its weights and hooks may have changed
+        return known_digest(self.scope)  # its weights and hooks may have changed
 
     def _replies(self, prompts: Sequence[str], max_tokens: int) -> Replies:
         tokens = {prompt: self.scope.codec.encode_chat(prompt) for prompt in prompts}
-        fitting = [prompt for prompt in prompts if len(tokens[prompt]) + max_tokens <= self.scope.model.cfg.n_ctx]
+        fitting = [prompt for prompt in prompts if len(tokens[prompt]) + max_tokens <= self.scope.context_length]
         if too_long := tokens.keys() - set(fitting):
             _log.warning("%d prompts do not fit the chat model's context, and count as failed.", len(too_long))
         yield from ((prompt, None) for prompt in too_long)
@@ -130,7 +130,7 @@ class LocalChat(ChatModel):
         if cut := {
             prompt: tokens[prompt] for prompt, (text, is_cut) in replies.items() if is_cut and _shows_reasoning(text)
         }:
-            free = self.scope.model.cfg.n_ctx - max(map(len, cut.values()))
+            free = self.scope.context_length - max(map(len, cut.values()))
             replies |= self._generate(cut, min(max_tokens + self.thinking_tokens, free))
         answers = {prompt: final_answer(text) for prompt, (text, _) in replies.items()}
         if unfinished := list(answers.values()).count(None):
@@ -140,10 +140,7 @@ class LocalChat(ChatModel):
     def _generate(self, tokens: dict[str, list[int]], max_tokens: int) -> dict[str, tuple[str, bool]]:
         """Each reply, and whether the limit cut it. Where the template starts the reasoning, so does the reply."""
         codec = self.scope.codec
-        last_line = codec.decode(codec.encode_chat("Hello")).rstrip().rpartition("\n")[2]
-        start = (
-            "<think>" if any(match.end() == len(last_line) for match in _REASONING_STARTS.finditer(last_line)) else ""
-        )
+        start = "<think>" if ends_in_reasoning(codec.decode(codec.encode_chat("Hello"))) else ""
         replies = self.scope.generate(list(tokens.values()), max_tokens=max_tokens, temperature=0.0)
         return {
             prompt: (start + reply.text, reply.finish == "length")
