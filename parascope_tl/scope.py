@@ -25,7 +25,7 @@ from .hardware import pick_device
 from .hooks import inputs as given
 from .hooks.activations import Activations, Row
 from .hooks.hook_points import HookPoints, Layers, Sites
-from .hooks.identity import OPAQUE, ModelIdentity, identify
+from .hooks.identity import OPAQUE, ModelIdentity, identify, watch
 from .hooks.inputs import Inputs
 from .hooks.interventions import Guidance, Hook, Patch
 from .hooks.positions import At, Sequences, has_key_axis
@@ -67,6 +67,7 @@ class Scope:
         self.tokenizer = tokenizer or loading.untouched_tokenizer(model)
         self.model = model if is_lens_model(model) else loading.bridge_of(model, self.tokenizer)
         self._engine = engine_of(self.model)
+        watch(self._engine.backend.base_model)
         self.codec = Codec(
             self.tokenizer, self._engine.backend.generation_config.bos_token_id, date, self.context_length
         )

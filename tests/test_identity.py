@@ -12,6 +12,8 @@ from reference import vectors
 from transformers import AutoModelForCausalLM
 
 import parascope_tl as pt
+from parascope_tl.data.recapture import with_sites
+from parascope_tl.decoders.lora_autoencoder import train_autoencoder
 from parascope_tl.files import hashing
 from parascope_tl.files.cache import Cache
 from parascope_tl.hooks import identity
@@ -131,3 +133,45 @@ def test_nothing_is_kept_under_a_key_that_holds_code(tmp_path):
     for key in (tiny.save_model, Doubled(SITE, None, vectors(32))):
         assert [Cache(tmp_path).fetch([key], lambda run=run: run) for run in (1, 2)] == [1, 2]
     assert not list(tmp_path.iterdir())
+
+
+def test_an_edited_model_is_not_the_unedited_one_of_another_class_or_type(load, folder_of):
+    acts, scope = pt.Scope.load(folder_of("llama"), dtype="float16").capture([[5, 6]], at=-1), load("llama")
+    norm = next(scope.model.ln_final.parameters()).data
+    before = norm.clone()
+    norm[3] += 0.1
+    assert is_refused(acts, scope)
+    norm.copy_(before)
+    assert not is_refused(acts, scope)
+
+
+def test_work_is_used_again_only_under_the_same_built_in_edits(llama, corpus, embedder, tmp_path):
+    def write():
+        return pt.write_corpus(llama, ["A", "B"], tmp_path / "corpus", max_tokens=4, temperature=0).digest
+
+    def train():
+        return train_autoencoder(corpus, tmp_path / "autoencoder", llama, embedder, paragraphs=2).record
+
+    for job in (write, train):
+        with llama.hooks(pt.Add(SITE, None, vectors(32))):
+            first = job()
+        with llama.hooks(pt.Add(SITE, None, vectors(32))):
+            assert job() == first
+        for hooks in ([], [pt.Add(SITE, None, -vectors(32))], [Doubled(SITE, None, vectors(32))]):
+            with llama.hooks(*hooks), pytest.raises(pt.ParascopeError, match="was made under the hooks"):
+                job()
+    steered = pt.Corpus(tmp_path / "corpus").shard(0)
+    with pytest.raises(pt.ParascopeError, match="not provably those"):
+        with_sites(llama, steered, llama.sites())
+    with llama.hooks(pt.Add(SITE, None, vectors(32))):
+        expected = llama.capture(list(steered.documents.values()))
+        assert torch.equal(with_sites(llama, steered, llama.sites())[llama.sites()].values, expected.values)
+
+
+def test_work_is_never_used_again_under_a_function(folder_of, tmp_path):
+    scope, cache = pt.Scope.load(folder_of("llama"), device="cpu"), Cache(tmp_path / "cache")
+    scope.model.add_hook(SITE, lambda state, hook: 2 * state)
+    assert [cache.fetch(scope, lambda run=run: run) for run in (1, 2)] == [1, 2]
+    assert len(pt.write_corpus(scope, [("A", "One.")], tmp_path).shard(0)) == 1
+    with pytest.raises(pt.ParascopeError, match="whose code cannot be compared"):
+        pt.write_corpus(scope, [("A", "One.")], tmp_path)

@@ -104,6 +104,31 @@ def _under(edits: str | None) -> str:
     return f"under the hooks {edits}" if edits else "with no hooks"
 
 
+@dataclass(frozen=True)
+class _Spots:
+    versions: list[tuple[int, int]]
+    """Each tensor's address, and torch's count of the edits to it."""
+    samples: dict[tuple[torch.device, torch.dtype], str]
+
+
+@dataclass
+class _Watched:
+    first_spots: _Spots
+    first_signs: str
+    spots: _Spots | None = None
+    identity: ModelIdentity | None = None
+
+
+_watched: WeakKeyDictionary[nn.Module, _Watched] = WeakKeyDictionary()
+
+
+def watch(model: Any) -> _Watched:
+    """Note how the model is now, at the cost of a spot check, so that `signs` can show later edits that it misses."""
+    if model not in _watched:
+        _watched[model] = _Watched(_spot_check(model), _hash_signs(model))
+    return _watched[model]
+
+
 def identify(model: Any, hooks: Sequence[Any] = (), *, reread: bool = False) -> ModelIdentity:
     """The identity of a TransformerLens model under these hooks.
 
@@ -111,20 +136,15 @@ def identify(model: Any, hooks: Sequence[Any] = (), *, reread: bool = False) -> 
     torch records, and through `.data` any that covers a row or column of a matrix, or is in a small tensor.
     `reread` reads them whole regardless, as is done before work is stored or used again.
     """
-    marks = _spot_check(model)
-    seen, identity = _known.get(model, (None, None))
-    if identity is None or reread or seen != marks:
-        identity = _read_weights(model, identity)
-        _known[model] = marks, identity
-    return replace(identity, name=model.cfg.model_name, edits=_hash_edits(hooks) if hooks else None)
+    state, spots = watch(model), _spot_check(model)
+    if state.identity is None or reread or spots != state.spots:
+        state.identity, state.spots = _read_weights(model, state, spots), spots
+    return replace(state.identity, name=model.cfg.model_name, edits=_hash_edits(hooks) if hooks else None)
 
 
 def _hash_edits(hooks: Sequence[Any]) -> str:
     is_data = not any(callable(hook) or isinstance(hook, tuple | list) for hook in hooks)
     return ((is_data and known_digest(list(hooks))) or OPAQUE)[:12]
-
-
-_known: WeakKeyDictionary[nn.Module, tuple[Any, ModelIdentity]] = WeakKeyDictionary()
 
 
 def is_processed(model: Any) -> bool:
@@ -153,22 +173,22 @@ def _weights_of(module: nn.Module) -> Iterator[Tensor]:
 def _holders(model: Any) -> list[nn.Module]:
     """The modules with weights, in the order of `modules()`, which takes far longer because it makes names."""
     found: dict[nn.Module, None] = {}
-    waiting = [_root(model)]
+    waiting: list[nn.Module | None] = [_root(model)]
     while waiting:
         if (module := waiting.pop()) is not None and module not in found:
             found[module] = None
-            waiting += reversed(module._modules.values())
+            waiting += list(module._modules.values())[::-1]
     return [module for module in found if module._parameters or module._buffers]
 
 
-def _spot_check(model: Any) -> tuple[list[Any], list[str]]:
+def _spot_check(model: Any) -> _Spots:
     weights = [weight for module in _holders(model) for weight in _weights_of(module) if not weight.is_meta]
     samples: dict[Any, list[Tensor]] = {}
     for weight in map(Tensor.detach, weights):
         sample = weight.flatten() if weight.numel() <= _SMALL else weight.take(_diagonals(weight.shape, weight.device))
         samples.setdefault((weight.device, weight.dtype), []).append(sample)
-    versions = [(weight.data_ptr(), weight.is_inference() or weight._version) for weight in weights]
-    return versions, [tensor_hash(torch.cat(parts)) for parts in samples.values()]
+    versions = [(weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in weights]
+    return _Spots(versions, {place: tensor_hash(torch.cat(parts)) for place, parts in samples.items()})
 
 
 @lru_cache(maxsize=256)
@@ -179,11 +199,14 @@ def _diagonals(shape: torch.Size, device: torch.device) -> Tensor:
     return torch.arange(0, shape.numel(), step, device=device)
 
 
-def _read_weights(model: Any, before: ModelIdentity | None) -> ModelIdentity:
+def _read_weights(model: Any, state: _Watched, spots: _Spots) -> ModelIdentity:
     processing, root = "processed" if is_processed(model) else "unprocessed", _root(model)
-    checksum = _hash_weights(model, None)
+    checksum, before = _hash_weights(model, None), state.identity
     if before and (before.checksum, before.processing) == (checksum, processing):
         return before
+    signs, first = _hash_signs(model), state.first_spots.samples
+    if signs == state.first_signs and first.keys() == spots.samples.keys() and first != spots.samples:
+        signs = checksum  # so that the edited model passes for the unedited one in no class, type or version
     is_rounded = all(weight.dtype == torch.bfloat16 for weight in root.parameters())
     return ModelIdentity(
         model.cfg.model_name,
@@ -193,7 +216,7 @@ def _read_weights(model: Any, before: ModelIdentity | None) -> ModelIdentity:
         str(next(root.parameters()).dtype).removeprefix("torch."),
         checksum,
         "TransformerBridge" if _is_bridge(model) else "HookedTransformer",
-        _hash_signs(model),
+        signs,
     )
 
 
