@@ -42,7 +42,7 @@ def write_corpus(
     *,
     sites: Sites = None,
     layers: Layers = None,
-    chat: bool = True,
+    chat: bool | None = None,
     max_tokens: int = DOCUMENT_TOKENS,
     temperature: float = 0.3,
     seed: int = 0,
@@ -61,7 +61,7 @@ def write_corpus(
         folder: Where the corpus goes.
         sites: The hook points to store; by default the attention and MLP outputs that a probe reads.
         layers: The layers at which to store them.
-        chat: Whether prompts go through the chat template.
+        chat: Whether prompts go through the chat template. By default they do if the model has one.
         max_tokens: The most tokens that the model writes for a prompt.
         temperature: The temperature at which it writes.
         seed: The seed of its writing.
@@ -77,6 +77,7 @@ def write_corpus(
     folder, model = Path(folder), scope.identify(reread=True)
     sources = list(sources) if isinstance(sources, Iterator) else sources
     names = probe_sites(scope.hook_points, layers) if sites is None else scope.sites(sites, layers)
+    chat = scope.has_chat_template if chat is None else chat
     sampling: dict[str, Any] = {"chat": chat, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     settings = {
         "sites": names,
@@ -107,6 +108,8 @@ def _read(scope: Scope, chat: bool, prompt: str, text: str) -> Document:
 def _tokens_of(scope: Scope, sampling: dict[str, Any], source: Source) -> list[int]:
     if isinstance(source, str):
         return scope.to_tokens([scope.prompt_tokens(source, sampling["chat"])], sampling["max_tokens"])[0]
+    if not (isinstance(source, tuple | list) and len(source) == 2 and all(isinstance(part, str) for part in source)):
+        raise ParascopeError("It is neither a prompt nor a pair of a prompt and its text. Pass strings.")
     return _read(scope, sampling["chat"], *source).tokens
 
 
