@@ -270,6 +270,27 @@ def test_a_base_model_writes_and_reads_a_corpus_with_no_flag(base_model, tmp_pat
     assert all(document.prompt.startswith("An introduction to") for document in pt.Corpus("written").documents())
 
 
+def test_a_template_prints_the_date_that_is_given_and_a_corpus_has_only_one(base_model, tmp_path):
+    Path(base_model, "chat_template.jinja").write_text("{{ strftime_now('%d.%m.%Y') }} {{ messages[0].content }}")
+    corpus = [
+        "corpus",
+        "--model",
+        base_model,
+        "--documents",
+        "2",
+        "--document-tokens",
+        "4",
+        "--out",
+        str(tmp_path / "c"),
+    ]
+    main([*corpus, "--date", "1999-12-31"])
+    assert all("31.12.1999" in "".join(document.pieces) for document in pt.Corpus(tmp_path / "c").documents())
+    with pytest.raises(SystemExit, match="other settings"):
+        main(corpus)
+    with pytest.raises(SystemExit, match="'Friday' is not"):
+        main([*corpus, "--date", "Friday"])
+
+
 NEW_EXPERIMENT = '''
 from dataclasses import dataclass
 

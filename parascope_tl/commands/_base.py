@@ -98,7 +98,7 @@ class Command(ABC):
 @dataclass(frozen=True, kw_only=True)
 class Computing(Command):
     device: str | None = None
-    """cpu, cuda, cuda:1 or mps. By default the fastest present."""
+    """cpu, cuda, cuda:1 or mps. By default a CUDA GPU if there is one. Apple's MPS must be asked for."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,11 +110,13 @@ class Seeded(Computing):
 @dataclass(frozen=True, kw_only=True)
 class Loading(Computing):
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    """By default bfloat16 where the hardware has it, and float32 elsewhere."""
+    """By default bfloat16 if the model is stored in it and the hardware has it, and otherwise float32."""
     device_map: str | None = None
     """Split the model over devices, such as `auto`."""
     trust_remote_code: bool = False
     """Run code that comes with a model."""
+    date: str = defaults.DATE
+    """What a chat template prints as today's date. It is fixed so that a run can be repeated on another day."""
 
     def load_scope(self, model: str, boundary: str | BoundaryRule = "paragraph") -> Scope:
         """Load a model with the command's device, type and other loading options.
@@ -126,7 +128,7 @@ class Loading(Computing):
         from ..scope import Scope
 
         chosen = {name: getattr(self, name) for name in ("device", "dtype", "device_map", "trust_remote_code")}
-        return Scope.load(model, boundary=boundary, **chosen)
+        return Scope.load(model, boundary=boundary, date=self.date, **chosen)
 
     def open_autoencoder(self, name: str, scope: Scope | None = None) -> Autoencoder:
         """Load an autoencoder with the command's loading options.
@@ -159,7 +161,7 @@ class Studying(Loading, Seeded):
         Args:
             scope: The model.
         """
-        return self.chat and bool(scope.tokenizer.chat_template)
+        return self.chat and scope.has_chat_template
 
     def sampling_settings(self) -> dict[str, Any]:
         """Those of --samples, --max-tokens, --temperature and --seed that the command has, as keywords."""
