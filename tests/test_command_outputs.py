@@ -136,10 +136,11 @@ def test_decodings_with_no_receipt_are_ours_until_a_column_is_added(files):
 
 def test_two_corpora_decoded_into_one_folder_keep_their_own_decodings(files, asker):
     """They have the same model, prompts and settings, but one was written under an edit."""
-    prompts, sizes = [f"{n} tide" for n in range(12)], {"max_tokens": 6, "test": 0.3, "validation": 0.2}
-    plain = pt.write_corpus(asker, prompts, "plain", **sizes)
+    prompts, settings = [f"{n} tide" for n in range(12)], {"max_tokens": 6, "test": 0.3, "validation": 0.2}
+    settings["sites"] = pt.Corpus("trained/corpus").sites
+    plain = pt.write_corpus(asker, prompts, "plain", **settings)
     with asker.hooks(pt.Add("blocks.0.hook_resid_post", at=-1, value=30 * asker.token_embeddings[9].detach())):
-        steered = pt.write_corpus(asker, prompts, "steered", **sizes)
+        steered = pt.write_corpus(asker, prompts, "steered", **settings)
     assert [document.text for document in plain.documents()] != [document.text for document in steered.documents()]
     flags = "--probe trained/probe.safetensors --context-probe trained/context-probe.safetensors"
     flags += " --autoencoder trained/autoencoder --test-documents 2 --max-tokens 3 --cheats 1"
