@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from .. import defaults
 from ..errors import require_positive
@@ -58,7 +58,7 @@ class CheatSweep(Decoding, Experiment):
         else:
             chat = self.uses_template(scope)
             prompts = list(builtin_prompts(self.documents, self.seed, chat=chat))
-            writing = sampling | {"max_tokens": self.document_tokens}
+            writing: dict[str, Any] = sampling | {"max_tokens": self.document_tokens}
             acts = scope.write_and_capture(prompts, decoder.sites, chat=chat, **writing)[1]
         curve = cheat_sweep(scope, acts, self.cheats, decoders=decoders, embedder=embedder, **sampling)
         print(curve)
