@@ -232,8 +232,9 @@ def tau_of_the_given_scores(results, samples, embedder):
 
 
 def accuracies(results, samples, embedder):
-    is_right = (samples.p_yes > 0.5) == samples.is_yes
-    return results.set_index(["task", "method"]).accuracy, is_right.groupby([samples.task, samples.method]).mean()
+    keys, yes_no = ["format", "task", "method"], samples[samples.format == "yes/no"]
+    assert yes_no.is_right.equals((yes_no.p_yes > 0.5) == yes_no.is_yes)
+    return results.set_index(keys).accuracy, samples.groupby(keys).is_right.mean()
 
 
 REPORTED_AND_RECOMPUTED = {
@@ -254,7 +255,7 @@ REPORTED_AND_RECOMPUTED = {
         ("outline", "--trained {trained} --outliner {model} --second-outliner {model} --test-documents 4", "outline"),
         ("probe_analysis", "--trained {trained} --scores {scores}", "tau"),
         ("oracle_search", "--trained {trained}", "designs"),
-        ("oracle_layers", "--orders --best-layer --passages builtin --passage-count 2", "reliance"),
+        ("oracle_layers", "--orders --best-layer --untrained --passages builtin --passage-count 2", "reliance"),
         ("model_sweep", "--models {model} --autoencoder-model {model} --encoder {encoder}", "models"),
     ],
 )

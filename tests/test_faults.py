@@ -25,7 +25,20 @@ def stages(asker, trained):
     encoder, autoencoder = ["--encoder", trained.probe.origin.encoder], ["--autoencoder", trained.autoencoder_name]
     return {
         "oracle": (
-            ["oracle", "train", "--model", model, "--tasks", "builtin", "--texts", "1", "--layers", "2", "--rank", "2"],
+            [
+                "oracle",
+                "train",
+                "--model",
+                model,
+                "--tasks",
+                "builtin",
+                "--texts",
+                "1",
+                "--written",
+                "0",
+                "--rank",
+                "2",
+            ],
             lambda folder: pt.Oracle.load(asker, folder),
         ),
         "autoencoder": (

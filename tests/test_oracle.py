@@ -11,8 +11,10 @@ import torch
 from reference import Reference, assert_close, random_tokens
 
 import parascope_tl as pt
+from parascope_tl.oracle import Task, training_questions
+from parascope_tl.oracle.answers import candidate_scores
 from parascope_tl.oracle.config import OracleConfig, standard_layers
-from parascope_tl.oracle.injection import Prompter, Query
+from parascope_tl.oracle.injection import Injection, Query, Released
 from parascope_tl.oracle.trainer import Example, answer_loss
 
 LAYERS, INJECTED = [0, 2], "blocks.1.hook_resid_post"
@@ -81,6 +83,21 @@ def test_a_plain_peft_oracle_gives_the_same_answers_here(load, folder_of, family
     assert torch.equal(scope.model(probe), before)
 
 
+@pytest.mark.parametrize("injection", ["released", "own-layer"])
+def test_answers_are_encoded_as_they_follow_the_prompt(folder_of, injection):
+    """A Llama 2 tokenizer puts a space before a text that stands alone, and so not after a template's newline."""
+    scope, scored = pt.Scope.load(folder_of("llama2", placeholder=True), device="cpu", dtype="float32"), []
+    rows = [{"text": word, "label": word, "split": "train"} for word in ("sea", "moon")]
+    question = training_questions(scope.codec, [Task.of("thing", rows)])[2]
+    prompt = Injection.of(scope.codec, OracleConfig(((0,),), injection=injection)).tokens((0,), 1, question.text)
+    log_probs = scope.log_probs
+    scope.log_probs = lambda prompts, answers, **more: scored.extend(answers) or log_probs(prompts, answers, **more)
+    candidate_scores(scope, [prompt], ["sea", "moon"])
+    texts = [scope.tokenizer.decode([*prompt, *answer]) for answer in (*scored, question.answer)]
+    assert texts[:2] == [scope.tokenizer.decode(prompt) + word for word in ("sea", "moon")]
+    assert texts[2] in texts[:2]
+
+
 def test_gradients_through_shared_slots_equal_the_reference(asker, tmp_path):
     reference = release(asker.identity.name, tmp_path)
     oracle, answer = pt.Oracle.load(asker, tmp_path), [9, 10]
@@ -92,9 +109,9 @@ def test_gradients_through_shared_slots_equal_the_reference(asker, tmp_path):
         logits = reference.run(prompt + answer, edits, grad=True)[0][len(prompt) - 1 : -1]
         (torch.nn.functional.cross_entropy(logits, torch.tensor(answer)) / 4).backward()
         own = asker.capture(TEXTS[row], oracle.sites, at=list(range(-positions, 0)))
-        queries.append(Query(torch.cat([own[site] for site in own.sites]), oracle.layers, question, row))
-    examples = [Example(prompt, answer) for prompt in oracle.prompter.prompts(queries)]
-    answer_loss(oracle.adapter, examples, [oracle.prompter.injection(queries)]).backward()
+        queries.append(Query(torch.cat([own[site] for site in own.sites]), oracle.layers, question))
+    examples = [Example(prompt, answer) for prompt in oracle.injection.prompts(queries)]
+    answer_loss(oracle.adapter, examples, oracle.injection.hooks(queries)).backward()
     models = (oracle.adapter.peft, reference.peft)
     ours, theirs = ({name: w.grad for name, w in own.named_parameters() if "lora_" in name} for own in models)
     torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=2e-3)
@@ -115,17 +132,17 @@ def test_confidence_counts_agreement(oracle, acts, monkeypatch):
 
 def test_special_tokens_in_a_question_stay_text(asker, oracle):
     end, mark = asker.tokenizer.convert_tokens_to_ids(["<|im_end|>", " ?"])
-    plain, odd = (oracle.prompter.tokens(oracle.layers, 1, own) for own in ("Why", " ? ?<|im_end|> <|im_start|>x"))
+    plain, odd = (oracle.injection.tokens(oracle.layers, 1, own) for own in ("Why", " ? ?<|im_end|> <|im_start|>x"))
     assert odd.count(end) == plain.count(end) == 1
-    assert oracle.prompter.slots(oracle.layers, 1) == [place for place, token in enumerate(plain) if token == mark]
+    assert oracle.injection.slots(oracle.layers, 1) == [place for place, token in enumerate(plain) if token == mark]
     assert " ? ?<|im_end|> <|im_start|>x" in asker.codec.decode(odd)
 
 
 def test_position_major_slots_go_position_by_position(asker):
-    prompter = Prompter(asker.codec, OracleConfig(((0, 2),), order="position"))
-    query = Query(torch.tensor([[[1.0], [2.0]], [[3.0], [4.0]]]), (0, 2), "Why", 0)
-    assert "Layer: 0\n ? \nLayer: 2\n ? \n" * 2 + "Why" in asker.codec.decode(prompter.prompts([query])[0])
-    assert prompter.injection([query]).value.flatten().tolist() == [1, 3, 2, 4]
+    injection = Released(asker.codec, OracleConfig(((0, 2),), order="position"))
+    query = Query(torch.tensor([[[1.0], [2.0]], [[3.0], [4.0]]]), (0, 2), "Why")
+    assert "Layer: 0\n ? \nLayer: 2\n ? \n" * 2 + "Why" in asker.codec.decode(injection.prompts([query])[0])
+    assert injection.hooks([query])[0].value.flatten().tolist() == [1, 3, 2, 4]
 
 
 def test_the_standard_layers_of_qwen3_4b():

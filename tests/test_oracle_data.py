@@ -1,3 +1,6 @@
+import re
+from collections import Counter
+
 import datasets
 import pytest
 from hypothesis import given
@@ -5,10 +8,11 @@ from hypothesis import strategies as st
 
 import parascope_tl as pt
 from parascope_tl.data.prompts import stream_passages
-from parascope_tl.oracle.evaluation import Exam
-from parascope_tl.oracle.questions import Drill, training_questions
+from parascope_tl.oracle.evaluation import EvalSet
+from parascope_tl.oracle.questions import Drill, training_questions, written_questions
 from parascope_tl.oracle.sources import load_instructions, load_passages, load_tasks
-from parascope_tl.oracle.tasks import Task, read_task, text_key
+from parascope_tl.oracle.tasks import Task, read_task, text_key, wording
+from parascope_tl.text.sampling import Generation
 
 CLEAN = "text,label,split\nGood,positive,train\nNA,negative,train\n007,positive,test\nÉté 日本,negative,test\n"
 SAVED = "\ufeffMy reviews\r\n\r\n Text ;LABEL;Split\r\nGood; Positive ;TRAIN\r\n;;\r\nNA;NEGATIVE;train\r\n"
@@ -63,6 +67,42 @@ def test_context_answers_are_the_neighbouring_tokens(asker, passage, seed):
         assert f" {count} " in own.text
 
 
+def test_varied_wordings_keep_their_answers(asker):
+    sentiment = load_tasks()[1]
+    questions = training_questions(asker.codec, [sentiment], texts=300, drill=Drill(naming=False), varied=True)
+    labels = {text_key(item.text): item.label for item in sentiment.train}
+    for question in questions:
+        words = [labels[question.key], *wording()["varied"]["synonyms"][labels[question.key]]]
+        is_its_label = any(re.search(rf"\b{word}\b", question.text) for word in words)
+        assert asker.codec.decode(question.answer) == ("Yes" if is_its_label else "No")
+    assert len({question.text for question in questions}) > 100
+
+
+def test_questions_on_written_sentences_are_answered_by_the_sentence(asker, monkeypatch, tmp_path):
+    requests = []
+
+    def repeat_the_request(prompts, **_):
+        requests.extend(prompts)
+        return [Generation([], asker.codec.decode(prompt).split("\n")[1].split("<")[0], "eos") for prompt in prompts]
+
+    monkeypatch.setattr(asker, "generate", repeat_the_request)
+    questions, parts = written_questions(asker, 40, cache=tmp_path), wording()["written"]["labels"]
+    assert written_questions(asker, 40, cache=tmp_path) == questions
+    assert len(requests) == 40
+    for question in questions:
+        text, answer = asker.codec.decode(question.target), asker.codec.decode(question.answer)
+        if question.task == "written context":
+            start = question.positions[0] + (1 if question.text in wording()["varied"]["after"] else -2)
+            assert question.answer == question.target[start : start + 3]
+        elif question.task != "written word":
+            (label,) = [label for label in parts["labelled"] + parts["kind"] if f" {label}." in text]
+            assert answer == ("Yes" if label in question.text else "No")
+    answers = Counter(question.answer for question in questions if question.task != "written context")
+    assert len(answers) == 2
+    assert len(set(answers.values())) == 1
+    assert len(questions) > 150
+
+
 def test_instruction_questions_never_read_the_instruction_itself(asker):
     rows = load_instructions("builtin", 20)
     for row, own in zip(rows, training_questions(asker.codec, instructions=rows), strict=True):
@@ -70,11 +110,11 @@ def test_instruction_questions_never_read_the_instruction_itself(asker):
         assert row["answer"].rstrip(".").lower() in row["system"]
 
 
-def test_an_exam_is_balanced_and_reads_the_last_word(asker):
+def test_a_test_set_is_balanced_and_reads_the_last_word(asker):
     rows = [{"text": f"Text {n}!", "label": "abc"[n % 3], "split": "test"} for n in range(13)]
-    exam = Exam.of(asker.codec, Task.of("kind", rows), seen={text_key("text 12!")})
-    assert (sum(entry.is_yes for entry in exam.entries), len(exam.entries), exam.left_out) == (6, 12, 1)
-    assert {asker.codec.decode([own.target[own.positions[0]]]) for _, own in exam.questions()} == {"!"}
+    tested = EvalSet.of(asker.codec, Task.of("kind", rows), seen={text_key("text 12!")})
+    assert (sum(entry.is_yes for entry in tested.entries), len(tested.entries), tested.left_out) == (6, 12, 1)
+    assert {asker.codec.decode([own.target[own.positions[0]]]) for _, own in tested.questions()} == {"!"}
 
 
 def test_a_question_alone_does_not_give_away_a_common_label(asker):
@@ -82,9 +122,9 @@ def test_a_question_alone_does_not_give_away_a_common_label(asker):
         {"text": f"Text {n}", "label": "no" if n < 90 else "yes" if n < 98 else "maybe", "split": "test"}
         for n in range(100)
     ]
-    exam = Exam.of(asker.codec, Task.of("kind", rows))
-    answers = [entry.is_yes for entry in exam.entries if entry.asked == "no"]
-    assert len(exam.entries) == 18
+    tested = EvalSet.of(asker.codec, Task.of("kind", rows))
+    answers = [entry.is_yes for entry in tested.entries if entry.asked == "no"]
+    assert len(tested.entries) == 18
     assert 0.3 < sum(answers) / len(answers) < 0.7
 
 
@@ -135,6 +175,12 @@ def test_labels_that_make_no_question_need_one(tmp_path, name, labels):
     with pytest.raises(pt.ParascopeError, match=f"--questions {name}"):
         load_tasks(tmp_path)
     assert asked(*load_tasks(tmp_path, questions={name: "Rated {label}?"}))["B"] == (f"Rated {labels[1]}?", True)
+
+
+def test_a_stray_label_among_ones_and_zeros_is_named(tmp_path):
+    (tmp_path / "irony.csv").write_text("text,label\nA,1\nB,0\nC,NaN\n")
+    with pytest.raises(pt.ParascopeError, match="'0', '1', 'nan'"):
+        load_tasks(tmp_path)
 
 
 def test_columns_can_be_named_and_those_found_are_listed(tmp_path):

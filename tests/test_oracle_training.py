@@ -15,7 +15,7 @@ from parascope_tl.analysis.oracle_layers import Budget, Variant, compare_layers
 from parascope_tl.cli import main
 from parascope_tl.oracle import trainer, training
 from parascope_tl.oracle.evaluation import evaluate
-from parascope_tl.oracle.questions import Drill, training_questions
+from parascope_tl.oracle.questions import Drill, as_user_turn, training_questions
 from parascope_tl.oracle.sources import load_tasks
 from parascope_tl.oracle.tasks import Task
 from parascope_tl.oracle.trainer import Training
@@ -39,11 +39,14 @@ def at_the_last_token(scope):
     return Drill(window=1, offsets=(len(scope.codec.user_ending) + 1,))
 
 
-def test_an_oracle_learns_what_its_slots_hold_and_not_what_anothers_do(asker, tmp_path):
+@pytest.mark.parametrize("injection", ["own-layer", "released"])
+def test_an_oracle_learns_what_its_slots_hold_and_not_what_anothers_do(asker, tmp_path, injection):
     questions = training_questions(asker.codec, [TASK], drill=at_the_last_token(asker))
     schedule = Training(epochs=3, batch_size=12, rate=5e-3)
-    oracle = train_oracle(asker, questions, tmp_path, layers=[0, 1], lora=Lora(8, 0), training=schedule)
-    scores = evaluate(oracle, [TASK]).by_task.set_index("method")
+    oracle = train_oracle(
+        asker, questions, tmp_path, injection=injection, layers=[0, 1], lora=Lora(8, 0), training=schedule
+    )
+    scores = evaluate(pt.Oracle.load(asker, tmp_path), [TASK], formats=["yes/no"]).by_task.set_index("method")
     assert scores.accuracy["oracle"] > 0.95
     assert scores.accuracy["linear probe"] == 1
     assert scores.accuracy_low["shuffled activations"] < 0.5 < scores.accuracy_high["shuffled activations"]
@@ -80,8 +83,8 @@ def test_each_text_is_run_once_and_a_stopped_run_resumes_exactly(asker, tmp_path
     with pytest.raises(pt.ParascopeError, match="no finished oracle"):
         pt.Oracle.load(asker, tmp_path / "stopped")
     torch.testing.assert_close(run("stopped"), whole, atol=0, rtol=0)
-    with pytest.raises(pt.ParascopeError, match="order is"):
-        train_oracle(asker, questions, tmp_path / "whole", layers=1, order="position")
+    with pytest.raises(pt.ParascopeError, match="injection is 'own-layer' there"):
+        train_oracle(asker, questions, tmp_path / "whole", layers=1, injection="released")
 
 
 def test_one_training_setting_changes_one_thing(asker, tmp_path):
@@ -113,15 +116,15 @@ def test_ablation_finds_the_one_layer_that_an_oracle_reads(asker, tmp_path, monk
     drops = study.reliance.set_index("layer")["mean"]
     assert (drops[0], drops[2]) == (0, 0)
     assert drops[1] > 0.2
-    assert [value != 0 for value in study.show("kind").props["values"]].count(True) == 1
+    assert [value != 0 for value in study.show("kind").props["values"]] == [False, True, False]
 
 
 def test_the_oracle_commands(asker, tmp_path, capsys):
     folder, model = str(tmp_path / "oracle"), ["--model", asker.identity.name]
     sizes = ["--texts", "2", "--passage-count", "2", "--instruction-count", "2", "--layers", "1", "--rank", "2"]
-    main(["oracle", "train", *model, *sizes, "--out", folder])
-    assert "8 of context, 2 of system prompt" in capsys.readouterr().out
-    ask = ["oracle", "ask", folder, "--text", "The sea.", "Trucks.", "--question", "Why?", "How?", "--layers", "2"]
+    main(["oracle", "train", *model, *sizes, "--written", "6", "--out", folder])
+    assert "8 of context, 2 of system prompt, 4 of written" in capsys.readouterr().out
+    ask = ["oracle", "ask", folder, "--text", "The sea.", "Trucks.", "--question", "Why?", "How?", "--layers", "0"]
     for flags, column, lines in [
         ([], "answer", 5),
         (["--candidates", "Yes", "No"], "Yes", 5),
@@ -137,6 +140,35 @@ def test_the_oracle_commands(asker, tmp_path, capsys):
         "held out": {"topic", "number", "question"},
         "trained on": {"tense", "sentiment", "gender"},
     }
+
+
+def test_the_commands_need_no_trained_oracle(llama, tmp_path, capsys):
+    model = ["--model", llama.identity.name, "--dtype", "float32"]
+    main(["oracle", "ask", *model, "--text", "The sea.", "--question", "What?", "--candidates", "sea", "moon"])
+    acts = llama.capture([as_user_turn(llama.codec, "The sea.")], at=-len(llama.codec.user_ending) - 1)
+    expected = pt.Oracle.untrained(llama).probabilities(acts, "What?", ["sea", "moon"])
+    assert capsys.readouterr().out.split()[-2:] == [f"{p:.3f}" for p in expected.iloc[0]]
+
+    pd.DataFrame(ROWS).rename(columns={"text": "statement"}).to_csv(tmp_path / "kind.csv", index=False)
+    data = ["--tasks", str(tmp_path / "kind.csv"), "--text-column", "statement", "--probe-texts", "20"]
+    main(["oracle", "eval", *model, *data, "--texts", "8", "--out", str(tmp_path / "eval")])
+    results = pd.read_csv(tmp_path / "eval/results.csv").set_index(["format", "method"])
+    methods = ["oracle", "shuffled activations", "linear probe", "model reads the text"]
+    assert list(results.index) == [(name, method) for name in ("candidates", "yes/no") for method in methods]
+    assert results.accuracy["candidates", "linear probe"] == 1
+
+
+def test_candidates_are_marked_against_each_texts_own_label(llama):
+    rows = [{"text": f"{n} {'xyz'[n % 3]}", "label": ["sea", "moon", "tide"][n % 3], "split": "test"} for n in range(9)]
+    task, oracle = Task.of("thing", rows), pt.Oracle.untrained(llama)
+    answers = evaluate(oracle, [task], formats=["candidates"], baselines=False).answers
+    real, shuffled = (answers[answers.method == name] for name in ("oracle", "shuffled activations"))
+    acts = llama.capture([as_user_turn(llama.codec, text) for text in real.text], at=-len(llama.codec.user_ending) - 1)
+    chosen = list(oracle.probabilities(acts, "What is the thing of the text?", task.labels).idxmax(axis=1))
+    labels = {row["text"]: row["label"] for row in rows}
+    assert (list(real.answer), list(shuffled.answer)) == (chosen, chosen[1:] + chosen[:1])
+    assert list(answers.is_right) == list(answers.answer == answers.text.map(labels))
+    assert len(set(chosen)) > 1
 
 
 def test_one_command_trains_everything_that_later_calls_load(trained, asker, llama):

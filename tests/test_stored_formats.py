@@ -100,6 +100,13 @@ def test_a_run_folder_and_a_cache_entry(model):
     main([*flags, "--samples", "1"])
 
 
+def test_an_oracle_job_of_version_1_is_the_same_job_today(model):
+    before = Path("oracle/adapter_model.safetensors").read_bytes()
+    sizes = ["--texts", "1", "--layer-indices", "1", "2", "--rank", "1", "--dropout", "0"]
+    main(["oracle", "train", "--model", "model", "--dtype", "float32", "--tasks", "builtin", *sizes, "--out", "oracle"])
+    assert Path("oracle/adapter_model.safetensors").read_bytes() == before
+
+
 def test_both_oracles(model):
     corpus = pt.Corpus("corpus")
     acts = model.capture(list(corpus.documents())[:1], model.sites() + corpus.sites)

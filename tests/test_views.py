@@ -71,7 +71,8 @@ def test_a_report_shows_markup_as_text_and_holds_the_bundle_once(shown):
 
 def test_an_evaluation_shows_markup_as_text(shown):
     answers = [{"task": text, "entry": n, "is_yes": bool(n), "p_yes": 0.4} for text in MARKUP for n in (0, 1)]
-    evaluation = Evaluation(pd.DataFrame(answers).assign(group="held out", method="oracle", paraphrase=0))
+    scored = {"format": "yes/no", "is_right": True, "chance": 0.5}
+    evaluation = Evaluation(pd.DataFrame(answers).assign(group="held out", method="oracle", paraphrase=0, **scored))
     report = Report("Oracle")
     describe_evaluation(report, evaluation)
     for page in (evaluation._repr_html_(), report.html()):

@@ -15,10 +15,12 @@ from harness import OURS, Bench, Job, main
 from torch import Tensor
 
 from parascope_tl.hooks.positions import left_pad
-from parascope_tl.oracle.asking import YES_NO, Oracle, end_of_turn
-from parascope_tl.oracle.evaluation import Exam, oracle_answers
+from parascope_tl.oracle.answers import end_of_turn
+from parascope_tl.oracle.asking import Oracle
+from parascope_tl.oracle.evaluation import EvalSet, oracle_answers
 from parascope_tl.oracle.questions import Drill, Question, TargetVectors, training_questions
 from parascope_tl.oracle.sources import load_tasks
+from parascope_tl.oracle.tasks import YES_NO
 from parascope_tl.oracle.training import Lora, train_oracle
 
 _BATCH, _LAYERS, _WINDOW = 16, 3, 8
@@ -59,7 +61,7 @@ class PlainOracle:
             self._run(batch, [[]] * len(batch)).logits[:, -1, answers].softmax(dim=-1).tolist()
 
     def _run(self, batch: Sequence[Question], answers: Sequence[list[int]]) -> Any:
-        prompter, layers, vectors = self.like.prompter, self.like.layers, self._read(batch)
+        prompter, layers, vectors = self.like.injection, self.like.layers, self._read(batch)
         rows = [
             prompter.tokens(layers, len(own.positions), own.text) + answer
             for own, answer in zip(batch, answers, strict=True)
@@ -112,7 +114,7 @@ def measure(bench: Bench) -> None:
 
     def train(lessons: Sequence[Question]) -> Oracle:
         with tempfile.TemporaryDirectory() as folder:
-            return train_oracle(scope, lessons, folder, layers=_LAYERS)
+            return train_oracle(scope, lessons, folder, injection="released", layers=_LAYERS)
 
     oracle = train(questions[:3])
     plain = PlainOracle(bench, oracle)
@@ -126,7 +128,10 @@ def measure(bench: Bench) -> None:
             f"oracle training, {len(questions)} examples", both, warm_up={OURS: partial(train, questions[:3])}
         )
     if bench.wants("oracle questions"):
-        exams = [Exam.of(scope.codec, task, max(2, scale * bench.options.rows // 16)) for task in tasks[:4]]
+        exams = [
+            EvalSet.of(scope.codec, task, max(2, scale * bench.options.rows // 16), formats=["yes/no"])
+            for task in tasks[:4]
+        ]
         asked = [own for exam in exams for _, own in exam.questions()]
         ours = lambda: [oracle_answers(oracle, own, TargetVectors(scope, oracle.layers), False) for own in exams]  # noqa: E731
         peer = partial(plain.p_yes, asked, _BATCH if bench.device.type == "cpu" else 8 * _BATCH)

@@ -4,6 +4,11 @@ from .cheat_curve import CheatCurve as CheatCurve
 from .cheat_curve import cheat_sweep as cheat_sweep
 from .model_sweep import Sizes as Sizes
 from .model_sweep import Sweep as Sweep
+from .oracle_layers import Budget as Budget
+from .oracle_layers import LayerStudy as LayerStudy
+from .oracle_layers import Variant as Variant
+from .oracle_layers import compare_layers as compare_layers
+from .oracle_layers import standard_variants as standard_variants
 from .outline import Outlines as Outlines
 from .outline import outline_study as outline_study
 from .probe_weights import plot_norms as plot_norms

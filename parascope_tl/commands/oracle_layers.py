@@ -1,31 +1,37 @@
 """`parascope-tl oracle-layers`."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import tyro
 
 from .. import defaults
 from ._base import Experiment, Results, print_table
 from .oracle_eval import describe_evaluation
-from .oracle_train import LessonSettings
+from .oracle_train import QuestionSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class OracleLayers(Experiment, LessonSettings):
-    """Train and compare oracles that read one, three and six layers. Run it again to resume."""
+class OracleLayers(Experiment, QuestionSettings):
+    """Compare oracles that read one, three, six and all layers, trained and not. Run it again to resume."""
 
     embedder: tyro.conf.Suppress[str] = ""
     chat: tyro.conf.Suppress[bool] = True
     temperature: tyro.conf.Suppress[float] = 0.0
     layers: tuple[int, ...] = (1, 3, 6)
     """How many layers each oracle reads."""
+    all_layers: bool = True
+    """Also read every layer."""
+    untrained: bool = True
+    """Also test the untrained oracle on each set of layers."""
+    injection: Literal["own-layer", "released"] = "own-layer"
+    """That of the trained oracles. The largest in --layers is also trained in the released format."""
     resamples: tuple[int, ...] = (1, 3)
-    """The values of Ns."""
+    """The values of Ns. Those after the first are tried with the largest in --layers."""
     orders: bool = True
-    """Also compare layer-major with position-major slots."""
+    """Also compare the released format's layer-major with position-major slots."""
     best_layer: bool = True
-    """Also train on the one layer at which a linear probe does best."""
+    """Also read the one layer at which a linear probe does best."""
     examples: int | None = 7200
     """Classification examples for every oracle. With None, each takes 6,000 texts a task, as in the write-up."""
     window: int = 4
@@ -36,10 +42,19 @@ class OracleLayers(Experiment, LessonSettings):
     """Of each other task."""
     ablated_texts: int = 64
     """Of each trained task, to find which layers its answers depend on."""
+    paraphrases: int = 3
+    """How many wordings each yes/no question gets, up to three."""
+    probe_texts: int | None = None
+    """The most training texts of each linear probe. By default as many as an oracle sees of a task."""
 
     name = "oracle-layers"
     may_change = (
         "layers",
+        "all_layers",
+        "untrained",
+        "injection",
+        "paraphrases",
+        "probe_texts",
         "resamples",
         "orders",
         "best_layer",
@@ -52,6 +67,8 @@ class OracleLayers(Experiment, LessonSettings):
         "model": defaults.SMALL_MODEL,
         "layers": (1, 3),
         "resamples": (1,),
+        "all_layers": False,
+        "untrained": False,
         "orders": False,
         "best_layer": False,
         "examples": 24,
@@ -64,24 +81,33 @@ class OracleLayers(Experiment, LessonSettings):
 
     def run(self) -> Results:
         from ..analysis.oracle_layers import Budget, compare_layers, standard_variants
+        from ..oracle.evaluation import readable
         from ..oracle.questions import Drill, training_questions
         from ..oracle.sources import BUILTIN
         from ..oracle.training import Lora
         from ..viz import plots
         from ..viz.report import Report
 
-        variants = standard_variants(self.layers, self.resamples, self.orders, self.best_layer)
-        budget = Budget(self.examples, self.test_texts, self.held_out_texts, self.ablated_texts)
-        drill = Drill(1, self.window, self.offsets, self.naming)
-        material = replace(self, tasks=self.tasks or (BUILTIN,)).read_material()
+        sizes = self.test_texts, self.held_out_texts, self.ablated_texts, self.paraphrases, self.probe_texts
+        budget, drill = Budget(self.examples, *sizes), Drill(1, self.window, self.offsets, self.naming)
+        data = replace(self, tasks=self.tasks or (BUILTIN,)).read_data()
         scope, also = self.load_scope(self.model), []
-        if material.passages or material.instructions:
-            for_their_tests = [replace(task, held_out=True) for task in material.tasks]
-            texts = (for_their_tests, material.passages, material.instructions)
+        variants = standard_variants(
+            self.layers,
+            self.resamples,
+            self.orders,
+            self.best_layer,
+            all_layers=scope.n_layers if self.all_layers else None,
+            injection=self.injection,
+            untrained=self.untrained,
+        )
+        if data.passages or data.instructions:
+            for_their_tests = [replace(task, held_out=True) for task in data.tasks]
+            texts = (for_their_tests, data.passages, data.instructions)
             also = training_questions(scope.codec, *texts, drill=drill, seed=self.seed)
         study = compare_layers(
             scope,
-            material.tasks,
+            data.tasks,
             self.folder,
             variants,
             budget=budget,
@@ -92,21 +118,21 @@ class OracleLayers(Experiment, LessonSettings):
             batch_size=self.batch_size,
             seed=self.seed,
         )
-        print(study)
+        print_table(readable(study.evaluation.by_group))
         print_table(study.reliance)
         report = Report(f"Oracles that read one or several layers of {self.model}")
         report.section(
             "The oracles",
             "Ns is how often each question's positions are drawn. The 1L oracle trains on three layers, one at a "
             "time, and is tested on the middle one. The two orders of slots are tested on a text's last two tokens, "
-            f"since on one they are the same. The shuffled control and the probe are those of {variants[0].name}.",
+            "since on one they are the same. A shuffled row is that oracle on another text's activations.",
         )
         report.table(study.variants)
         describe_evaluation(report, study.evaluation)
         report.section(
             "Which layers does an answer depend on?",
-            f"One layer's slot of {variants[0].name} gets another text's vector. In the prompts below, the deeper a "
-            "slot's blue, the further the right answer's probability then falls.",
+            f"One layer of {variants[0].name} gets another text's vector. Below, the deeper a layer's blue, the "
+            "further the right answer's probability then falls.",
         )
         table = study.reliance.assign(panel="One layer swapped at a time")
         plot = plots.curves(table, "layer", "task", "panel", "layer", "fall in the right answer's probability")

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from .. import defaults
-from ..errors import require_positive
+from ..errors import ParascopeError, require_positive
 from ._base import Loading, Seeded
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Material:
+class TrainingData:
     tasks: list[Task]
     passages: list[str]
     instructions: list[dict[str, str]]
@@ -35,10 +35,28 @@ class TaskSettings(Seeded):
     held_out: tuple[str, ...] | None = None
     """Tasks not to train on. By default topic, language, number, subjectivity, question and name_gender, unless
     one is given as a file by itself."""
+    text_column: tuple[str, ...] = ()
+    """The column of a task's texts, if it is not `text`. Of several names, the first that a file has is read."""
+    label_column: tuple[str, ...] = ()
+    """The column of its labels, if it is not `label`."""
+    questions: dict[str, str] = field(default_factory=dict)
+    """A task's name and the question to ask of it, such as: cities "Is this true?"."""
+
+    def load_tasks(self, default: str | None = None) -> list[Task]:
+        """The tasks that --tasks names, or else `default`."""
+        from ..oracle.sources import load_tasks
+
+        return load_tasks(
+            self.tasks or ([default] if default else []),
+            self.held_out,
+            text_column=self.text_column,
+            label_column=self.label_column,
+            questions=self.questions,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
-class LessonSettings(TaskSettings):
+class QuestionSettings(TaskSettings):
     passages: str | None = None
     """Context prediction: a table with a `text` column, a hub dataset or `builtin`."""
     passage_count: int = 200
@@ -58,20 +76,20 @@ class LessonSettings(TaskSettings):
     dropout: float = 0.05
     """Of the adapter."""
     rate: float | None = None
-    """The learning rate. By default 1e-5 from 100,000 examples up, and 5e-4 below."""
+    """The learning rate. By default 3e-4. For the released format 5e-4, or 1e-5 from 100,000 examples up."""
     batch_size: int = 16
     """Examples in a step, over all processes."""
 
-    def read_material(self, default: str | None = None) -> Material:
+    def read_data(self, default: str | None = None) -> TrainingData:
         """All of it is read and checked before any model is loaded."""
-        from ..oracle.sources import load_instructions, load_passages, load_tasks
+        from ..oracle.sources import load_instructions, load_passages
 
         require_positive(passage_count=self.passage_count, instruction_count=self.instruction_count)
-        tasks = load_tasks(self.tasks or ([default] if default else []), self.held_out)
+        tasks = self.load_tasks(default)
         if held_out := [task.name for task in tasks if task.held_out]:
             print(f"Held out: {', '.join(held_out)}")
         passages, instructions = self.passages or default, self.instructions or default
-        return Material(
+        return TrainingData(
             tasks,
             load_passages(passages, self.passage_count) if passages else [],
             load_instructions(instructions, self.instruction_count) if instructions else [],
@@ -79,17 +97,21 @@ class LessonSettings(TaskSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OracleTrain(LessonSettings, OracleModel):
+class OracleTrain(QuestionSettings, OracleModel):
     """Train an oracle that answers questions about activations. Run it again to resume."""
 
     out: Path
     """The oracle's folder."""
-    layers: int = 6
-    """How many layers it reads, at the write-up's depths."""
+    injection: Literal["own-layer", "released"] | None = None
+    """How the vectors enter. By default own-layer, or as in the run that --out holds."""
+    written: int | None = None
+    """Sentences that the model writes and is asked about. By default --texts, up to 400; none if released."""
+    layers: int | None = None
+    """How many layers it reads, at the write-up's depths. By default all, or six in the released format."""
     layer_indices: tuple[int, ...] = ()
     """The layers themselves, in place of --layers."""
     order: Literal["layer", "position"] = "layer"
-    """Whether the slots go layer by layer, or position by position."""
+    """Whether the released format's slots go layer by layer, or position by position."""
     texts: int = 6000
     """The most texts of each task. Each gives three questions."""
     resamples: int = 1
@@ -105,39 +127,50 @@ class OracleTrain(LessonSettings, OracleModel):
     def outputs(self) -> Outputs:
         from ..oracle.config import LAYOUT
 
-        return {self.out: LAYOUT}
+        return {self.out: LAYOUT, self.out / ".cache": "folder"}
+
+    def check(self) -> None:
+        super().check()
+        if (self.written or 0) < 0:
+            raise ParascopeError(f"--written must be 0 or more, not {self.written}.")
 
     def run(self) -> None:
-        from ..oracle.questions import Drill, training_questions
+        from ..oracle.questions import WRITTEN_SENTENCES, Drill, training_questions, written_questions
         from ..oracle.sources import BUILTIN
         from ..oracle.trainer import Training, final_loss
-        from ..oracle.training import Lora, train_oracle, usual_rate
+        from ..oracle.training import Lora, default_injection, train_oracle
 
-        lora, is_builtin = (
+        lora, training = (
             Lora(self.rank, self.dropout),
-            not (self.tasks or self.passages or self.instructions),
+            Training(self.epochs, self.batch_size, self.rate, seed=self.seed),
         )
-        material = self.read_material(BUILTIN if is_builtin else None)
-        scope = self.load_scope(self.model)
+        drill = Drill(self.resamples, self.window, self.offsets, self.naming)
+        injection = self.injection or default_injection(self.out, self.order)
+        is_builtin, varied = not (self.tasks or self.passages or self.instructions), injection == "own-layer"
+        data, scope = self.read_data(BUILTIN if is_builtin else None), self.load_scope(self.model)
+        instructions = [] if is_builtin and not scope.codec.takes_system_prompt else data.instructions
         questions = training_questions(
             scope.codec,
-            material.tasks,
-            material.passages,
-            [] if is_builtin and not scope.codec.takes_system_prompt else material.instructions,
+            data.tasks,
+            data.passages,
+            instructions,
             texts=self.texts,
-            drill=Drill(self.resamples, self.window, self.offsets, self.naming),
+            drill=drill,
+            varied=varied,
             seed=self.seed,
         )
-        rate = usual_rate(len(questions)) if self.rate is None else self.rate
+        if sentences := min(WRITTEN_SENTENCES, self.texts) * varied if self.written is None else self.written:
+            questions += written_questions(scope, sentences, drill=drill, seed=self.seed, cache=self.out / ".cache")
         oracle = train_oracle(
             scope,
             questions,
             self.out,
+            injection=injection,
             layers=self.layer_indices or self.layers,
             order=self.order,
             placeholder=self.placeholder,
             lora=lora,
-            training=Training(self.epochs, self.batch_size, rate, seed=self.seed),
+            training=training,
         )
         record = oracle.config.record
         counts = ", ".join(f"{count} of {task}" for task, count in record["examples"].items())

@@ -131,7 +131,7 @@ class TrainAll(TrainSettings):
         from ..oracle.questions import Drill, training_questions
         from ..oracle.sources import BUILTIN, load_instructions, load_tasks
         from ..oracle.trainer import Training
-        from ..oracle.training import train_oracle, usual_rate
+        from ..oracle.training import train_oracle
 
         require_positive(question_texts=self.question_texts)
         with exclusive(folder := self.out):
@@ -154,6 +154,6 @@ class TrainAll(TrainSettings):
                 drill=Drill(window=_WINDOW),
                 seed=self.seed,
             )
-            training = Training(rate=usual_rate(len(questions)), seed=self.seed)
+            training = Training(seed=self.seed)
             train_oracle(scope, questions, folder / trained.ORACLE, layers=min(6, scope.n_layers), training=training)
         print(f"Done. Open it with pt.Trained({str(folder)!r}), or give it to a command as --trained.")

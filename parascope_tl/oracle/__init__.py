@@ -1,1 +1,5 @@
-"""Language models that are taught, through a LoRA adapter, to read injected vectors."""
+"""Activation oracles: asking, training and evaluating."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -2,9 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from itertools import product
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar, Unpack
 
 import einops
 import pandas as pd
@@ -12,36 +13,77 @@ import torch
 from huggingface_hub import snapshot_download
 from jaxtyping import Float
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from ..errors import ParascopeError, loading
-from ..hardware import bar_options
+from ..files.outputs import check_folder
 from ..hooks.activations import Activations
+from ..hooks.hook_points import Layers
 from ..hooks.identity import require_sites
 from ..hooks.interventions import Hook
 from ..scope import Scope
-from .adapter import ADAPTER_FILES, Adapter
-from .config import CONFIG_FILE, LAYOUT, RECORD_FILE, OracleConfig, sites_of
-from .injection import Prompter, Query
-from .tasks import YES_NO
+from ..text.sampling import SamplingOptions, shows_sampling
+from .adapter import Adapter
+from .answers import answer_opening, candidate_scores, is_yes_no, with_opening, without_bias
+from .config import CONFIG_FILE, LAYOUT, RECORD_FILE, Combination, OracleConfig, sites_of
+from .injection import Injection, Query
+from .jobs import ADAPTER_FILES
+from .questions import TargetVectors, at_the_end
+from .tasks import YES_NO, wording
+
+Readable = Activations | Float[Tensor, "*row d_model"]
+Value = TypeVar("Value")
 
 _ANSWER_TOKENS = 32
 
 
 class Oracle:
-    """An adapter that answers about `layers` of `target`. The adapter is never on the target."""
+    """A model that answers questions about activations. Make one with `Oracle.untrained` or `Oracle.load`.
+
+    Args:
+        scope: The base model.
+        config: What the oracle reads, and how.
+        adapter: Its LoRA adapter, if it was trained. The adapter is never on `scope` or `target`.
+        target: The model whose activations it reads. By default the base model.
+        layers: The layers that it reads. By default the middle set that `config` lists.
+    """
 
     def __init__(
-        self, adapter: Adapter, config: OracleConfig, target: Scope, layers: Sequence[int] | None = None
+        self,
+        scope: Scope,
+        config: OracleConfig,
+        adapter: Adapter | None = None,
+        target: Scope | None = None,
+        layers: Sequence[int] | None = None,
     ) -> None:
-        self.adapter, self.config, self.target = adapter, config, target
-        own, theirs = ((cfg.n_layers, cfg.d_model) for cfg in (adapter.scope.model.cfg, target.model.cfg))
-        if own != theirs:
+        self.config, self.adapter, self.target = config, adapter, target or scope
+        self._base, self._answerer = scope, adapter.scope if adapter else scope
+        ours, theirs = ((cfg.n_layers, cfg.d_model) for cfg in (scope.model.cfg, self.target.model.cfg))
+        if ours != theirs:
             raise ParascopeError(
-                f"The target has (layers, width) {theirs} and the oracle's model {own}. Use a fine-tune of that model."
+                f"The target has (layers, width) {theirs} and the oracle's model {ours}. Use a fine-tune of that model."
             )
-        self.layers = config.choose(layers, target.n_layers)
-        self.prompter = Prompter(adapter.scope.codec, config)
+        self.layers = config.choose(layers, scope.n_layers)
+        self.injection = Injection.of(self._answerer.codec, config)
+        self._cache: dict[Hashable, Any] = {}
+
+    @classmethod
+    def untrained(cls, scope: Scope, *, layers: Layers = None, target: Scope | None = None) -> Self:
+        """The model as its own oracle, by own-layer injection. It is at its best in `probabilities`.
+
+        Args:
+            scope: The model, with or without a chat template.
+            layers: The layers to read: an index, several or a slice. By default all.
+            target: A fine-tune of the model to read instead.
+        """
+        config = OracleConfig(
+            (tuple(sorted(set(scope.hook_points.layers(layers)))),),
+            scope.identity.name,
+            injection="own-layer",
+            yes_no_instruction=wording()["yes_no_instruction"],
+            model=scope.identity,
+            record={"examples": {}},
+        )
+        return cls(scope, config, target=target)
 
     @classmethod
     def load(
@@ -54,9 +96,15 @@ class Oracle:
         base_name: str | None = None,
         revision: str | None = None,
     ) -> Self:
-        """From a folder or hub name, onto the base model in `scope`. `target` is a fine-tune of it to read instead.
+        """Load a saved oracle, or a released checkpoint.
 
-        `base_name` says which hub model `scope` holds, if it was loaded from a folder with another name.
+        Args:
+            scope: The base model.
+            name: A folder or a hub name.
+            layers: The layer indices, if the oracle records none or has several sets.
+            target: A fine-tune of the base model to read instead.
+            base_name: Which hub model `scope` holds, if it was loaded from a folder with another name.
+            revision: The hub revision.
         """
         folder = _fetch(name, revision)
         config = OracleConfig.load(folder, layers)
@@ -65,105 +113,301 @@ class Oracle:
         else:
             _require_same_name(name, config.model_name or Adapter.base_name(folder), base_name or scope.identity.name)
         config.choose(layers, scope.n_layers)
-        return cls(Adapter.load(scope, folder), config, target or scope, layers)
+        return cls(scope, config, None if config.is_untrained else Adapter.load(scope, folder), target, layers)
 
     def save(self, folder: str | Path) -> None:
-        """A standard PEFT adapter with ao_config.json."""
-        self.adapter.save(folder, LAYOUT)
-        self.config.save(Path(folder))
+        """Write its configuration and, if it was trained, a standard PEFT adapter.
+
+        Args:
+            folder: A new folder, or that of an oracle.
+        """
+        folder = Path(folder)
+        if self.adapter:
+            self.adapter.save(folder, LAYOUT)
+        elif any((folder / name).exists() for name in (LAYOUT.manifest, *ADAPTER_FILES)):
+            raise ParascopeError(f"{folder} holds an adapter or its training, which would be lost. Use another folder.")
+        check_folder(folder, LAYOUT)
+        self.config.save(folder)
 
     @property
     def sites(self) -> list[str]:
+        """The hook points to capture for it."""
         return sites_of(self.layers)
 
-    def ask(self, acts: Activations, question: str, **settings: Any) -> list[str]:
-        """An answer for each row. `settings` are those of `Scope.generate`; by default it is greedy."""
-        if settings.get("samples", 1) != 1:
-            raise ParascopeError("ask gives one answer a row. For several samples, use ask_all or confidence.")
-        return list(self.ask_all(acts, [question], **settings).answer)
-
-    def ask_all(self, acts: Activations, questions: Sequence[str], **settings: Any) -> pd.DataFrame:
-        """`row`, `question`, `sample` and `answer`. A row's slots are computed once for all its questions."""
-        queries = self._queries(acts, questions)
-        hooks = [self.prompter.injection(queries), *settings.pop("hooks", ())]
-        settings = {"temperature": 0.0, "max_tokens": _ANSWER_TOKENS} | settings
-        replies = self.adapter.scope.generate(self.prompter.prompts(queries), hooks=hooks, **settings)
-        table = pd.DataFrame(
-            [(own.source, own.question, n) for own in queries for n in range(len(replies) // len(queries))],
-            columns=["row", "question", "sample"],
-        )
-        return table.assign(answer=[reply.text.strip() for reply in replies])
+    @property
+    def cache_key(self) -> Any:
+        """All that its answers depend on."""
+        return [self.adapter or self._base, self.target, self.config, self.layers, wording()]
 
     def probabilities(
-        self, acts: Activations, questions: str | Sequence[str], candidates: Sequence[str]
+        self, acts: Readable, questions: str | Sequence[str], candidates: Sequence[str], *, layer: int | None = None
     ) -> pd.DataFrame:
-        """For each row and question, each candidate's share of the probability that the candidates have together."""
-        queries = self._queries(acts, questions)
-        index = pd.MultiIndex.from_tuples([(own.source, own.question) for own in queries], names=["row", "question"])
+        """Choose among candidate answers.
+
+        Under own-layer injection the answer is opened for the model, and each candidate's score is taken relative to
+        its mean over a fixed set of reference texts, which removes the question's own bias.
+
+        Args:
+            acts: Activations at `sites`, with one position a row or several. Or directions, one or a row of them.
+            questions: One plain question, or several.
+            candidates: Two or more answers, each a word or a short phrase.
+            layer: The layer of `acts`, if those are directions.
+
+        Returns:
+            A row for each row of `acts` and question, and a column for each candidate. A row sums to 1.
+        """
+        questions = _as_questions(questions)
+        queries = self._queries(acts, questions, layer)
+        index = pd.MultiIndex.from_product(
+            [range(len(queries) // len(questions)), questions], names=["row", "question"]
+        )
         return pd.DataFrame(self.score(queries, candidates).numpy(), index, list(candidates))
 
-    def p_yes(self, acts: Activations, questions: str | Sequence[str]) -> Float[Tensor, "row *question"]:
-        """The probability of Yes against No: one for each row, or for each row and question of a list."""
-        queries = self._queries(acts, questions, self.config.yes_no_instruction)
-        yes = einops.rearrange(self.score(queries, YES_NO)[:, 0], "(row question) -> row question", row=len(acts))
+    def p_yes(
+        self, acts: Readable, questions: str | Sequence[str], *, layer: int | None = None
+    ) -> Float[Tensor, "row *question"]:
+        """The probability of Yes against No. An untrained oracle is weak at this: give it candidates instead.
+
+        Args:
+            acts: Activations at `sites`, or directions.
+            questions: One yes/no question, or several.
+            layer: The layer of `acts`, if those are directions.
+
+        Returns:
+            One probability for each row or, for a list of questions, for each row and question.
+        """
+        asked = [self._instructed(question) for question in _as_questions(questions)]
+        yes = self.score(self._queries(acts, asked, layer), YES_NO)[:, 0]
+        yes = einops.rearrange(yes, "(row question) -> row question", question=len(asked))
         return yes[:, 0] if isinstance(questions, str) else yes
 
-    def confidence(
-        self, acts: Activations, paraphrases: str | Sequence[str], samples: int = 8, **settings: Any
+    @shows_sampling(temperature=0.0, max_tokens=_ANSWER_TOKENS)
+    def ask(
+        self,
+        acts: Readable,
+        question: str,
+        *,
+        layer: int | None = None,
+        hooks: Sequence[Hook] = (),
+        **settings: Unpack[SamplingOptions],
+    ) -> list[str]:
+        """A free answer for each row. It gets the gist at best, and invents details.
+
+        Args:
+            acts: Activations at `sites`, or directions.
+            question: A plain question.
+            layer: The layer of `acts`, if those are directions.
+            hooks: Further edits to the oracle's own passes.
+            **settings: How to sample, as in `Scope.generate`. By default it is greedy.
+        """
+        if settings.get("samples", 1) != 1:
+            raise ParascopeError("ask gives one answer a row. For several samples, use ask_all or confidence.")
+        return list(self.ask_all(acts, [question], layer=layer, hooks=hooks, **settings).answer)
+
+    @shows_sampling(temperature=0.0, max_tokens=_ANSWER_TOKENS)
+    def ask_all(
+        self,
+        acts: Readable,
+        questions: str | Sequence[str],
+        *,
+        layer: int | None = None,
+        hooks: Sequence[Hook] = (),
+        **settings: Unpack[SamplingOptions],
     ) -> pd.DataFrame:
-        """Each row's commonest sampled `answer`, and the share of samples and of paraphrases that give it."""
-        table = self.ask_all(acts, paraphrases, samples=samples, **{"temperature": 1.0} | settings)
+        """Free answers to several questions. A row's slots are computed once for all of them.
+
+        Args:
+            acts: Activations at `sites`, or directions.
+            questions: One plain question, or several.
+            layer: The layer of `acts`, if those are directions.
+            hooks: Further edits to the oracle's own passes.
+            **settings: How to sample, as in `Scope.generate`. By default it is greedy.
+
+        Returns:
+            A table of `row`, `question`, `sample` and `answer`.
+        """
+        questions = _as_questions(questions)
+        queries = self._queries(acts, questions, layer)
+        prompts, defaults = self.injection.prompts(queries), SamplingOptions(temperature=0.0, max_tokens=_ANSWER_TOKENS)
+        if not self.adapter:  # left to itself, the model says that it was given no text
+            openings = [self.opening(question) for question in questions] * (len(queries) // len(questions))
+            prompts = [with_opening(self._base.codec, *pair) for pair in zip(prompts, openings, strict=True)]
+            defaults["stop"] = "sentence"
+        replies = self._answerer.generate(
+            prompts, hooks=[*self.injection.hooks(queries), *hooks], **defaults | settings
+        )
+        keys = product(range(len(queries) // len(questions)), questions, range(len(replies) // len(queries)))
+        table = pd.DataFrame(keys, columns=["row", "question", "sample"])
+        return table.assign(answer=[reply.text.strip() for reply in replies])
+
+    @shows_sampling(samples=8, temperature=1.0, max_tokens=_ANSWER_TOKENS)
+    def confidence(
+        self,
+        acts: Readable,
+        paraphrases: str | Sequence[str],
+        samples: int = 8,
+        *,
+        layer: int | None = None,
+        hooks: Sequence[Hook] = (),
+        **settings: Unpack[SamplingOptions],  # type: ignore[misc]
+    ) -> pd.DataFrame:
+        """How far sampled answers agree.
+
+        Args:
+            acts: Activations at `sites`, or directions.
+            paraphrases: One question, or several wordings of it.
+            samples: How many answers to draw for each row and wording.
+            layer: The layer of `acts`, if those are directions.
+            hooks: Further edits to the oracle's own passes.
+            **settings: How to sample, as in `Scope.generate`. By default the temperature is 1.
+
+        Returns:
+            Each row's commonest `answer`, and the share of samples and of paraphrases that give it.
+        """
+        settings = SamplingOptions(samples=samples, temperature=1.0) | settings
+        table = self.ask_all(acts, paraphrases, layer=layer, hooks=hooks, **settings)
         table["plain"] = table.answer.map(lambda text: " ".join(re.findall(r"\w+", text.casefold())))
         rows = []
-        for _, own in table.groupby("row"):
-            best = _commonest(own.plain)
+        for _, answers in table.groupby("row"):
+            best = _commonest(answers.plain)
             rows.append(
                 {
-                    "answer": own.answer[own.plain == best].iloc[0],
-                    "among_samples": (own.plain == best).mean(),
-                    "among_paraphrases": (own.groupby("question").plain.agg(_commonest) == best).mean(),
+                    "answer": answers.answer[answers.plain == best].iloc[0],
+                    "among_samples": (answers.plain == best).mean(),
+                    "among_paraphrases": (answers.groupby("question").plain.agg(_commonest) == best).mean(),
                 }
             )
         return pd.DataFrame(rows).rename_axis("row")
 
+    def opening(self, question: str) -> str:
+        """The words that open the answer, such as "The writer feels". The model writes them from the question alone.
+
+        Args:
+            question: A plain question.
+        """
+        return self._cached(question, lambda: answer_opening(self._base, question))
+
     def score(self, queries: Sequence[Query], candidates: Sequence[str]) -> Float[Tensor, "query candidate"]:
-        return candidate_probabilities(
-            self.adapter.scope,
-            self.prompter.prompts(queries),
+        """As `probabilities`, where each row has a question of its own.
+
+        Args:
+            queries: Each holds vectors, their layers and a question.
+            candidates: Two or more answers.
+        """
+        if self.config.injection == "released":
+            return self._scores(queries, candidates).softmax(dim=1)
+        if is_yes_no(candidates):  # the references are not half yes and half no, so they would add a bias
+            instructed = [Query(query.vectors, query.layers, self._instructed(query.question)) for query in queries]
+            return self._scores(instructed, candidates).softmax(dim=1)
+        probabilities = torch.empty(len(queries), len(candidates))
+        for layers, question in dict.fromkeys((query.layers, query.question) for query in queries):
+            rows = [row for row, query in enumerate(queries) if (query.layers, query.question) == (layers, question)]
+            scores = self._scores([queries[row] for row in rows], candidates, self.opening(question))
+            probabilities[rows] = without_bias(scores, self._reference_scores(layers, question, candidates))
+        return probabilities
+
+    def _scores(
+        self, queries: Sequence[Query], candidates: Sequence[str], opening: str = ""
+    ) -> Float[Tensor, "query candidate"]:
+        return candidate_scores(
+            self._answerer,
+            self.injection.prompts(queries),
             candidates,
-            lambda rows: [self.prompter.injection([queries[row] for row in rows])],
+            lambda rows: self.injection.hooks([queries[row] for row in rows]),
+            opening=opening,
+            any_case=self.config.injection == "own-layer",
         )
 
-    def _queries(self, acts: Activations, questions: str | Sequence[str], instruction: str = "") -> list[Query]:
-        questions = [questions] if isinstance(questions, str) else list(questions)
-        if not len(acts) or not questions or not all(isinstance(own, str) and own.strip() for own in questions):
-            raise ParascopeError("The oracle needs at least one row of activations, and questions that are not blank.")
-        if not acts.model.matches(self.adapter.scope.identity):
+    def _reference_scores(
+        self, layers: Combination, question: str, candidates: Sequence[str]
+    ) -> Float[Tensor, "text candidate"]:
+        queries = [Query(states[list(layers)], layers, question) for states in self._reference_states()]
+        key = (layers, question, tuple(candidates))
+        return self._cached(key, lambda: self._scores(queries, candidates, self.opening(question)))
+
+    def _reference_states(self) -> Float[Tensor, "text layer 1 d_model"]:
+        def capture() -> Tensor:
+            vectors = TargetVectors(self.target, range(self.target.n_layers))
+            ends = [at_the_end(self.target.codec, text) for text in wording()["references"]]
+            vectors.fill(ends, progress=False)
+            return torch.stack([vectors.of(end, vectors.layers) for end in ends])
+
+        return self._cached(None, capture)
+
+    def _cached(self, key: Hashable, make: Callable[[], Value]) -> Value:
+        """Nothing is kept from a model with hooks on it, or used again once its weights have changed."""
+        models = self._base.identity, self.target.identity
+        if any(model.edits for model in models):
+            return make()
+        if (models, key) not in self._cache:
+            self._cache[models, key] = make()
+        return self._cache[models, key]
+
+    def _instructed(self, question: str) -> str:
+        return self.config.yes_no_instruction + question.removeprefix(self.config.yes_no_instruction)
+
+    def _queries(self, acts: Readable, questions: Sequence[str], layer: int | None) -> list[Query]:
+        if isinstance(acts, Activations) != (layer is None):
+            raise ParascopeError("Pass either Activations, or a tensor of directions with their layer, as layer=12.")
+        if isinstance(acts, Activations):
+            layers, vectors = self.layers, self._captured(acts)
+        else:
+            layers = self.config.choose(self.target.hook_points.layers(layer), self.target.n_layers)
+            vectors = self._along(torch.as_tensor(acts), layers[0])
+        if not len(vectors):
+            raise ParascopeError("The oracle needs at least one row of activations.")
+        return [Query(row, layers, question) for row in vectors for question in questions]
+
+    def _captured(self, acts: Activations) -> Float[Tensor, "row layer position d_model"]:
+        if not acts.model.matches(self._base.identity):
             try:
                 acts.model.require(self.target.identity, "The capture")
             except ParascopeError as error:
-                raise ParascopeError(f"{error} For a fine-tuned model, pass target= to Oracle.load.") from None
+                raise ParascopeError(f"{error} For a fine-tuned model, pass target= to the oracle.") from None
         require_sites(self.sites, acts.sites, "The oracle", "the capture")
         vectors = einops.rearrange([acts[site] for site in self.sites], "layer row at d -> row layer at d")
-        for row, layer, _ in (~vectors.isfinite().all(dim=-1) | ~vectors.any(dim=-1)).nonzero().tolist():
+        _require_directions(vectors, self.sites)
+        return vectors
+
+    def _along(self, directions: Float[Tensor, "*row d_model"], layer: int) -> Float[Tensor, "row 1 1 d_model"]:
+        """A direction is no state. So a typical state is moved along it, as far as real states lie from that one."""
+        width = self.target.model.cfg.d_model
+        if directions.ndim not in (1, 2) or directions.shape[-1] != width:
             raise ParascopeError(
-                f"Row {row} has a zero or NaN vector at {self.sites[layer]}, which has no direction to inject."
+                f"Directions need the shape ({width},) or (rows, {width}), not {tuple(directions.shape)}."
             )
-        return [
-            Query(own, self.layers, instruction + question.removeprefix(instruction), row)
-            for row, own in enumerate(vectors)
-            for question in questions
-        ]
+        vectors = einops.rearrange(torch.atleast_2d(directions.detach()).float(), "row d -> row 1 1 d")
+        _require_directions(vectors, sites_of([layer]))
+        if self.config.injection == "released":  # which injects only a direction in any case
+            return vectors
+        states = self._reference_states()[:, layer, 0].to(vectors)
+        distance = (states - states.mean(dim=0)).norm(dim=-1).median()
+        return states.mean(dim=0) + distance * vectors / vectors.norm(dim=-1, keepdim=True)
 
     def __repr__(self) -> str:
-        return f"Oracle(layers {list(self.layers)} of {self.target.model.cfg.model_name})"
+        layers = "all layers" if len(self.layers) == self.target.n_layers else f"layers {list(self.layers)}"
+        return f"Oracle({'' if self.adapter else 'untrained, '}{layers} of {self.target.model.cfg.model_name})"
 
 
 def base_model_of(oracle: str | Path) -> str:
-    """The name that an oracle's adapter records."""
-    if not (name := Adapter.base_name(_fetch(oracle))):
+    """The name of the model that a saved oracle was made for."""
+    folder = _fetch(oracle)
+    name = OracleConfig.load(folder).model_name if (folder / RECORD_FILE).exists() else Adapter.base_name(folder)
+    if not name:
         raise ParascopeError(f"The oracle {oracle} does not name its base model. Give that with --model.")
     return name
+
+
+def _as_questions(questions: str | Sequence[str]) -> list[str]:
+    questions = [questions] if isinstance(questions, str) else list(questions)
+    if not questions or not all(isinstance(question, str) and question.strip() for question in questions):
+        raise ParascopeError("The oracle needs at least one question, and each must be text that is not blank.")
+    return questions
+
+
+def _require_directions(vectors: Float[Tensor, "row layer position d_model"], sites: Sequence[str]) -> None:
+    for row, layer, _ in (~vectors.isfinite().all(dim=-1) | ~vectors.any(dim=-1)).nonzero().tolist():
+        raise ParascopeError(f"Row {row} has a zero or NaN vector at {sites[layer]}, which has no direction to inject.")
 
 
 def _fetch(name: str | Path, revision: str | None = None) -> Path:
@@ -185,42 +429,3 @@ def _require_same_name(oracle: str | Path, trained_on: str, loaded: str) -> None
             f"The oracle {oracle} is an adapter for {trained_on}, not for {loaded}. Load that model; if this is it "
             f"under another name, pass base_name={trained_on!r}."
         )
-
-
-_CHUNK = 4096
-
-
-def end_of_turn(scope: Scope) -> int:
-    """The token with which the chat template closes the assistant's answer."""
-    eos = scope.eos_tokens
-    return next((token for token in scope.codec.turn_ending("assistant") if token in eos), scope.tokenizer.eos_token_id)
-
-
-def candidate_probabilities(
-    scope: Scope,
-    prompts: Sequence[list[int]],
-    candidates: Sequence[str],
-    hooks: Callable[[list[int]], Sequence[Hook]] = lambda rows: (),
-) -> Float[Tensor, "prompt candidate"]:
-    """Normalised over the candidates. `hooks` gives the edits for the prompts with these indices."""
-    answers = _answers(scope, candidates)
-    owner = torch.arange(len(answers)).repeat_interleave(torch.tensor(list(map(len, answers))))
-    totals, step = [], max(1, _CHUNK // len(answers))
-    for start in tqdm(range(0, len(prompts), step), desc="scoring answers", **bar_options(True)):
-        chunk = range(start, min(start + step, len(prompts)))
-        rows = [row for row in chunk for _ in answers]
-        found = scope.log_probs([prompts[row] for row in rows], answers * len(chunk), hooks=hooks(rows))
-        by_prompt = einops.rearrange(found.cpu(), "(prompt token) -> prompt token", prompt=len(chunk))
-        totals.append(torch.zeros(len(chunk), len(answers)).index_add_(1, owner, by_prompt))
-    if torch.cat(totals).isnan().any():
-        raise ParascopeError("The model's logits hold NaN. If it is in float16, load it in bfloat16 or float32.")
-    return torch.cat(totals).softmax(dim=1)
-
-
-def _answers(scope: Scope, candidates: Sequence[str]) -> list[list[int]]:
-    if isinstance(candidates, str) or not all(candidates) or len(set(candidates)) < max(2, len(candidates)):
-        raise ParascopeError(f"Give a list of two or more different candidate answers, not {candidates!r:.80}.")
-    answers = [scope.codec.encode_literal(text) for text in candidates]
-    # One that only starts another counts only if the answer ends there.
-    starts_another = [any(other != own == other[: len(own)] for other in answers) for own in answers]
-    return [own + [end_of_turn(scope)] * ends for own, ends in zip(answers, starts_another, strict=True)]

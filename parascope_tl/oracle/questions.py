@@ -1,16 +1,20 @@
-"""Questions about positions of a target text, for the three training tasks."""
+"""Questions about positions of a target text, as an oracle is trained on them, and the vectors that they need."""
 
 import random
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from itertools import takewhile
+from pathlib import Path
 
 import einops
 from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import ParascopeError, require_positive
+from ..files.cache import Cache
 from ..hooks.positions import EachToken
 from ..scope import Scope
 from ..text.codec import Codec
@@ -18,36 +22,52 @@ from .config import Combination, sites_of
 from .tasks import YES_NO, Item, Task, asks_label, keys_of_test_texts, text_key, wording
 
 PARAPHRASES = 3
+WRITTEN_SENTENCES = 400
+_WRITTEN_TASKS = {"labelled": "written style", "kind": "written kind"}
 _PASSAGE_TOKENS = 512
+_SENTENCE_TOKENS = 32
+_NEIGHBOURS = 3
 
 
 @dataclass(frozen=True)
 class Question:
+    """One training example.
+
+    Args:
+        task: The name that it is counted under.
+        target: The tokens that the target model reads.
+        positions: Those of them whose vectors the oracle gets.
+        text: The question.
+        answer: The tokens of the answer.
+        key: A hash of the target's text, so that an evaluation can leave out what was trained on.
+        bundle: Questions with the same bundle are trained on together. Its first part names their texts.
+    """
+
     task: str
     target: tuple[int, ...]
-    """The tokens that the target model reads."""
     positions: tuple[int, ...]
     text: str
     answer: tuple[int, ...]
     key: str = ""
-    """Of the target's text, so that an evaluation can leave out what was trained on."""
     bundle: tuple[str, int] | None = None
-    """Questions with the same bundle are trained on together. Its first part names their texts."""
 
 
 @dataclass(frozen=True)
 class Drill:
-    """How a classification text becomes questions."""
+    """How a classification text becomes questions.
+
+    Args:
+        resamples: Ns, which is how often each question's positions are drawn.
+        window: The most positions that one question is about.
+        offsets: How far from the end of the templated text they may end; 1 is its last token.
+        naming: Whether the third question asks for the label itself. No label makes Yes likelier than No, so in the
+            released format yes/no questions alone give no gradient to start on.
+    """
 
     resamples: int = 1
-    """Ns: how often each question's positions are drawn."""
     window: int = 50
-    """The most positions that one question is about."""
     offsets: tuple[int, ...] = (1, 2, 3, 4, 5)
-    """How far from the end of the templated text they may end; 1 is its last token."""
     naming: bool = True
-    """Whether the third question asks for the label itself. No label makes Yes likelier than No, so yes/no questions
-    alone give an untrained oracle no gradient to start on, and on little data it stays at chance."""
 
     def __post_init__(self) -> None:
         require_positive(resamples=self.resamples, window=self.window, offsets=min(self.offsets, default=0))
@@ -62,19 +82,32 @@ def training_questions(
     texts: int = 6000,
     drill: Drill | None = None,
     per_passage: int = 4,
+    varied: bool = False,
     seed: int = 0,
 ) -> list[Question]:
-    """Classification on up to `texts` of each task, context prediction on `passages`, and QA on `instructions`."""
+    """Questions for classification, context prediction and system-prompt QA. None is about a task's test text.
+
+    Args:
+        codec: `scope.codec`.
+        tasks: For classification. Those that are held out give no questions.
+        passages: Texts for context prediction.
+        instructions: Rows of system-prompt QA, as `load_instructions` gives them.
+        texts: The most texts of each task. Each gives three questions, times Ns.
+        drill: How a classification text becomes questions.
+        per_passage: How many questions each passage gives.
+        varied: Also use many general wordings, and synonyms of the labels.
+        seed: Seeds the choice of texts, wordings and positions.
+    """
     require_positive(texts=texts, per_passage=per_passage)
     drill = drill or Drill()
     tested, questions = keys_of_test_texts(tasks), list[Question]()
     for task in tasks:
-        rng, labels = task.rng(seed), task.labels
+        rng = task.rng(seed)
         rows = [] if task.held_out else [item for item in task.training_rows(rng) if text_key(item.text) not in tested]
         for items in _contrasts(rows[:texts]):
-            questions += _classification(codec, task, labels, items, drill, rng)
+            questions += _classification(codec, task, items, drill, rng, varied)
     rng = random.Random(seed)
-    for passage in (own for own in passages if text_key(own) not in tested):
+    for passage in (text for text in passages if text_key(text) not in tested):
         questions += _context_prediction(codec, passage, per_passage, drill.window, rng)
     questions += [_about_instruction(codec, row, rng) for row in instructions if text_key(row["prompt"]) not in tested]
     if not questions:
@@ -82,8 +115,97 @@ def training_questions(
     return questions
 
 
+def written_questions(
+    scope: Scope,
+    sentences: int = WRITTEN_SENTENCES,
+    *,
+    drill: Drill | None = None,
+    seed: int = 0,
+    cache: str | Path | None = None,
+) -> list[Question]:
+    """Questions about sentences that the model writes itself, in fifty styles and kinds. They need no data.
+
+    Each sentence is asked about twice for what was requested, twice for a word that it may hold, and once for the
+    tokens beside a position. So many different questions teach an oracle to answer new ones.
+
+    Args:
+        scope: The model.
+        sentences: How many it writes. Each gives about five questions, times Ns.
+        drill: Where the questions' positions lie.
+        seed: Seeds the writing and the questions.
+        cache: A folder that keeps the sentences, so that a resumed run has the very same.
+    """
+    require_positive(sentences=sentences)
+    drill, rng, parts = drill or Drill(), random.Random(f"{seed} written"), wording()["written"]
+    families = [rng.choice(list(_WRITTEN_TASKS)) for _ in range(sentences)]
+    labels = [rng.choice(parts["labels"][family]) for family in families]
+    requests = [
+        parts[family].format(subject=rng.choice(parts["subjects"]), label=label)
+        for family, label in zip(families, labels, strict=True)
+    ]
+    write = partial(_write_sentences, scope, requests, seed)
+    texts = Cache(cache).fetch([scope, requests, seed], write) if cache else write()
+    questions = list[Question]()
+    for family in _WRITTEN_TASKS:
+        rows = zip(texts, labels, families, strict=True)
+        for pair in _contrasts(
+            [Item(text, label) for text, label, its_family in rows if text and its_family == family]
+        ):
+            questions += _about_written(scope.codec, family, pair, drill, rng) if len(pair) == 2 else ()
+    return questions
+
+
+class TargetVectors:
+    """The target's vectors for many questions. Each text is run once, however many questions it has."""
+
+    def __init__(self, target: Scope, layers: Iterable[int]) -> None:
+        self.target, self.layers = target, sorted(set(layers))
+        self._held: dict[tuple[int, ...], dict[int, Float[Tensor, "layer d_model"]]] = defaultdict(dict)
+
+    def fill(self, questions: Iterable[Question], progress: bool = True) -> None:
+        """Capture what these questions need and is not held yet."""
+        missing = defaultdict[tuple[int, ...], set[int]](set)
+        for question in questions:
+            if lacking := set(question.positions) - self._held[question.target].keys():
+                missing[question.target] |= lacking
+        if not missing:
+            return
+        wanted = [sorted(positions) for positions in missing.values()]
+        acts = self.target.capture(list(missing), sites_of(self.layers), at=EachToken(wanted), progress=progress)
+        vectors = iter(acts.values)
+        for target, positions in zip(missing, wanted, strict=True):
+            self._held[target] |= {position: next(vectors) for position in positions}
+
+    def of(self, question: Question, layers: Combination | Sequence[int]) -> Float[Tensor, "layer position d_model"]:
+        held = [self._held[question.target][position] for position in question.positions]
+        every = einops.rearrange(held, "position layer d -> layer position d")
+        return every[[self.layers.index(layer) for layer in layers]]
+
+    def clear(self) -> None:
+        self._held.clear()
+
+
 def as_user_turn(codec: Codec, text: str) -> tuple[int, ...]:
-    return tuple(codec.encode_chat(text, reply=False, literal=True))
+    """The ids of a text as a user's whole turn or, for a model with no chat template, as a document.
+
+    Args:
+        codec: `scope.codec`.
+        text: Any special token that it spells stays text.
+    """
+    if codec.tokenizer.chat_template:
+        return tuple(codec.encode_chat(text, reply=False, literal=True))
+    return (codec.start, *codec.encode_after([codec.start], text, literal=True))
+
+
+def turn_ending_length(codec: Codec) -> int:
+    """How many tokens `as_user_turn` puts after the text."""
+    return len(codec.user_ending) if codec.tokenizer.chat_template else 0
+
+
+def at_the_end(codec: Codec, text: str, window: int = 1, question: str = "", task: str = "") -> Question:
+    """A question on the text's last tokens, before those that close the turn."""
+    target = as_user_turn(codec, text)
+    return Question(task, target, window_before(len(target) - turn_ending_length(codec), window), question, ())
 
 
 def window_before(end: int, size: int) -> tuple[int, ...]:
@@ -91,7 +213,7 @@ def window_before(end: int, size: int) -> tuple[int, ...]:
 
 
 def other_label(labels: Sequence[str], label: str, rng: random.Random) -> str:
-    return rng.choice([own for own in labels if own != label])
+    return rng.choice([other for other in labels if other != label])
 
 
 def _contrasts(items: Sequence[Item]) -> Iterator[list[Item]]:
@@ -105,8 +227,26 @@ def _contrasts(items: Sequence[Item]) -> Iterator[list[Item]]:
     yield from ([item] for item in waiting)
 
 
+@lru_cache(2**12)
+def _answer(codec: Codec, text: str) -> tuple[int, ...]:
+    """The ids of a text that opens the assistant's turn."""
+    return tuple(codec.encode_after(codec.encode_chat("Why"), text, literal=True))
+
+
+def _draw_places(drill: Drill, rng: random.Random) -> list[list[tuple[int, int]]]:
+    """Ns times, the offset and size of one token and of one window."""
+    return [
+        [(rng.choice(drill.offsets), size) for size in (1, rng.randint(1, drill.window))]
+        for _ in range(drill.resamples)
+    ]
+
+
+def _positions(target: Sequence[int], offset: int, size: int) -> tuple[int, ...]:
+    return window_before(max(1, len(target) + 1 - offset), size)
+
+
 def _classification(
-    codec: Codec, task: Task, labels: Sequence[str], items: Sequence[Item], drill: Drill, rng: random.Random
+    codec: Codec, task: Task, items: Sequence[Item], drill: Drill, rng: random.Random, varied: bool
 ) -> Iterator[Question]:
     """For each text, two questions with opposite answers on one token, and a third on a window.
 
@@ -114,26 +254,70 @@ def _classification(
     small difference between their vectors is left.
     """
     first, wordings = items[0], rng.sample(range(12), 12)
-    both = [first.label, items[1].label if items[1:] else other_label(labels, first.label, rng)]
+    both = [first.label, items[1].label if items[1:] else other_label(task.labels, first.label, rng)]
     asked = [*rng.sample(both, 2), rng.choice(both)]
-    places = [
-        [(rng.choice(drill.offsets), size) for size in (1, rng.randint(1, drill.window))]
-        for _ in range(drill.resamples)
-    ]
+    places = _draw_places(drill, rng)
+    general = [_general_wording(label, rng) if varied and rng.random() < 0.5 else "" for label in asked]
     for item in items:
         target, templates = as_user_turn(codec, item.text), task.templates(item)
         order = list(dict.fromkeys(number % len(templates) for number in wordings)) * PARAPHRASES
         worded = [task.question(templates[n], item, label) for n, label in zip(order, asked, strict=False)]
         pairs = [(text, YES_NO[not is_yes]) for text, is_yes in worded]
-        if drill.naming and asks_label(templates[0]) and not item.argument:
-            pairs[-1] = (task.fill(wording()["naming"], item, item.label), item.label)
+        if asks_label(templates[0]) and not item.argument:
+            if not item.question:
+                pairs = [(other or text, answer) for other, (text, answer) in zip(general, pairs, strict=True)]
+            if drill.naming:
+                pairs[-1] = (task.fill(wording()["naming"], item, item.label), item.label)
         for number, drawn in enumerate(places):
-            token, span = (window_before(max(1, len(target) + 1 - offset), size) for offset, size in drawn)
-            for (text, answer), positions in zip(
-                pairs, (token, token, span if drill.window > 1 else token), strict=True
-            ):
-                said, bundle = tuple(codec.encode_literal(answer)), (task.name + text_key(first.text), number)
-                yield Question(task.name, target, positions, text, said, text_key(item.text), bundle)
+            token, span = (_positions(target, *place) for place in drawn)
+            bundle = (task.name + text_key(first.text), number)
+            for (text, answer), at in zip(pairs, (token, token, span if drill.window > 1 else token), strict=True):
+                yield Question(task.name, target, at, text, _answer(codec, answer), text_key(item.text), bundle)
+
+
+def _general_wording(label: str, rng: random.Random) -> str:
+    varied = wording()["varied"]
+    return rng.choice(varied["labelled"]).format(label=rng.choice(varied["synonyms"].get(label, [label])))
+
+
+def _write_sentences(scope: Scope, requests: Sequence[str], seed: int) -> list[str]:
+    prompts = [scope.codec.encode_chat(request) for request in requests]
+    replies = scope.generate(prompts, temperature=0.8, max_tokens=_SENTENCE_TOKENS, stop="sentence", seed=seed)
+    return [reply.text.strip().strip('"') for reply in replies]
+
+
+def _about_written(
+    codec: Codec, family: str, pair: Sequence[Item], drill: Drill, rng: random.Random
+) -> Iterator[Question]:
+    """As in classification, both sentences get the same questions, and each question is true of one of them."""
+    varied, words = wording()["varied"], [re.findall(r"\w{4,}", item.text.casefold()) for item in pair]
+    # The longer of two words is seldom a function word.
+    distinct = [[word for word in mine if word not in theirs] for mine, theirs in (words, words[::-1])]
+    asked = [(_WRITTEN_TASKS[family], rng.choice(varied[family]), item.label, item) for item in pair]
+    asked += [
+        ("written word", rng.choice(varied["word"]), max(rng.choices(choices, k=2), key=len), item)
+        for item, choices in zip(pair, distinct, strict=True)
+        if choices
+    ]
+    for number, (token, span) in enumerate(_draw_places(drill, rng)):
+        for item in pair:
+            target, bundle = as_user_turn(codec, item.text), (text_key(pair[0].text), number)
+            for task, template, label, true_of in asked:
+                at = _positions(target, *(span if task == "written word" else token))
+                answer = _answer(codec, YES_NO[true_of is not item])
+                yield Question(task, target, at, template.format(label=label), answer, text_key(item.text), bundle)
+            yield from _about_neighbours(codec, item.text, bundle, rng)
+
+
+def _about_neighbours(codec: Codec, text: str, bundle: tuple[str, int], rng: random.Random) -> Iterator[Question]:
+    target = as_user_turn(codec, text)
+    end = len(target) - turn_ending_length(codec)
+    first = end - len(codec.encode_literal(text))
+    if end - first > 2 * _NEIGHBOURS:
+        position, side = rng.randrange(first + _NEIGHBOURS, end - _NEIGHBOURS), rng.choice(["before", "after"])
+        start = position + 1 - _NEIGHBOURS * (side == "before")
+        said, question = target[start : start + _NEIGHBOURS], rng.choice(wording()["varied"][side])
+        yield Question("written context", target, (position,), question, said, text_key(text), bundle)
 
 
 def _context_prediction(codec: Codec, passage: str, count: int, window: int, rng: random.Random) -> Iterator[Question]:
@@ -160,35 +344,4 @@ def _about_instruction(codec: Codec, row: dict[str, str], rng: random.Random) ->
     )
     after = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(target[::-1], other[::-1], strict=False)))
     positions = window_before(len(target), rng.choice([after, min(after, rng.randint(1, 3))]))
-    return Question(
-        "system prompt", tuple(target), positions, row["question"], tuple(codec.encode_literal(row["answer"]))
-    )
-
-
-class TargetVectors:
-    def __init__(self, target: Scope, layers: Iterable[int]) -> None:
-        self.target, self.layers = target, sorted(set(layers))
-        self._held: dict[tuple[int, ...], dict[int, Float[Tensor, "layer d_model"]]] = defaultdict(dict)
-
-    def fill(self, questions: Iterable[Question], progress: bool = True) -> None:
-        """Capture what these questions need and is not held yet."""
-        missing = defaultdict[tuple[int, ...], set[int]](set)
-        for question in questions:
-            if lacking := set(question.positions) - self._held[question.target].keys():
-                missing[question.target] |= lacking
-        if not missing:
-            return
-        scope, wanted = self.target, [sorted(own) for own in missing.values()]
-        vectors = iter(
-            scope.capture(list(missing), sites_of(self.layers), at=EachToken(wanted), progress=progress).values
-        )
-        for target, positions in zip(missing, wanted, strict=True):
-            self._held[target] |= {position: next(vectors) for position in positions}
-
-    def of(self, question: Question, layers: Combination | Sequence[int]) -> Float[Tensor, "layer position d_model"]:
-        held = self._held[question.target]
-        every = einops.rearrange([held[own] for own in question.positions], "position layer d -> layer position d")
-        return every[[self.layers.index(layer) for layer in layers]]
-
-    def clear(self) -> None:
-        self._held.clear()
+    return Question("system prompt", tuple(target), positions, row["question"], _answer(codec, row["answer"]))

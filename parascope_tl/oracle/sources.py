@@ -168,7 +168,7 @@ def generated_tasks(seed: int = 0) -> list[Task]:
     return [
         Task.of(name, ({"text": text, "label": labels[name]} for text, labels in islice(labelled, _TEXTS)))
         for name in _TASKS
-        if (labelled := (own for own in sentences if own[1][name]))
+        if (labelled := ((text, labels) for text, labels in sentences if labels[name]))
     ]
 
 

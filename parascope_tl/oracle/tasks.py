@@ -96,7 +96,8 @@ class Task:
         if len(self.labels) < 2:
             raise ParascopeError(f"The task {self.name!r} has only the labels {self.labels}. It needs at least two.")
         items, advice = self.train + self.test, _GIVE_A_QUESTION.format(name=self.name)
-        are_codes = self._is_yes_no or all(re.fullmatch(_NUMBER, label) for label in self.labels)
+        # Counted by rows, so that one stray label, such as a spreadsheet's NaN, does not pass for words.
+        are_codes = self._is_yes_no or sum(bool(re.fullmatch(_NUMBER, item.label)) for item in items) > len(items) / 2
         for item in items:
             template = self.templates(item)[0]
             if "{argument}" in template and not item.argument:
@@ -108,8 +109,8 @@ class Task:
                 )
             if asks_label(template) and are_codes and not item.question:
                 raise ParascopeError(
-                    f"The labels of the task {self.name!r} are numbers or yes and no, so it would be asked "
-                    f"{self.fill(template, item, item.label)!r}. Use words as labels. {advice}"
+                    f"The labels of the task {self.name!r} are numbers or yes and no, {self.labels!r:.80}, so it "
+                    f"would be asked {self.fill(template, item, item.label)!r}. Use words as labels. {advice}"
                 )
         if self._is_yes_no and self.name.casefold() not in wording()["questions"] and not items[0].question:
             asked = self.fill(self.templates(items[0])[0], items[0], "")
@@ -137,6 +138,16 @@ class Task:
         kind = "answered" if self._is_yes_no else "labelled"
         generic = wording()["generic"][f"{kind} with argument" if item.argument else kind]
         return wording()["questions"].get(self.name.casefold(), generic)
+
+    @property
+    def open_question(self) -> str | None:
+        """The question whose candidate answers are the labels, if those name something that needs no argument."""
+        items = self.train + self.test
+        if any(item.argument or not asks_label(self.templates(item)[0]) for item in items):
+            return None
+        if self._is_yes_no or all(re.fullmatch(_NUMBER, label) for label in self.labels):
+            return None
+        return self.fill(wording()["open"].get(self.name.casefold(), wording()["generic"]["open"]), items[0], "")
 
     def question(self, template: str, item: Item, asked: str) -> tuple[str, bool]:
         """The question whether the label is `asked`, and its answer."""

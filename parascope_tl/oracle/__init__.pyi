@@ -1,0 +1,17 @@
+from .asking import Oracle as Oracle
+from .config import OracleConfig as OracleConfig
+from .evaluation import Evaluation as Evaluation
+from .evaluation import evaluate as evaluate
+from .questions import Drill as Drill
+from .questions import Question as Question
+from .questions import as_user_turn as as_user_turn
+from .questions import training_questions as training_questions
+from .questions import written_questions as written_questions
+from .sources import load_instructions as load_instructions
+from .sources import load_passages as load_passages
+from .sources import load_tasks as load_tasks
+from .tasks import Item as Item
+from .tasks import Task as Task
+from .trainer import Training as Training
+from .training import Lora as Lora
+from .training import train_oracle as train_oracle
