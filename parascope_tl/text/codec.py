@@ -200,7 +200,7 @@ class Codec:
                 tokenize=False,
                 add_generation_prompt=reply,
                 enable_thinking=thinking,
-                strftime_now=self.date.strftime,
+                chat_template=self._dated_template(),
             )
         except TemplateError as error:
             roles = ", ".join(message["role"] for message in messages)
@@ -208,6 +208,11 @@ class Codec:
                 f"The chat template of {name} refuses the roles {roles} ({error}). Let user and assistant take "
                 "turns, and put a system prompt at the start of the first user message."
             ) from None
+
+    def _dated_template(self) -> str:
+        """transformers passes a template only plain data, so the calls that would print today's date are replaced."""
+        call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
+        return re.sub(call, lambda found: repr(self.date.strftime(found[2])), self.tokenizer.get_chat_template())
 
 
 def _common_start(left: Sequence[int], right: Sequence[int]) -> int:
