@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from reference import assert_close, random_tokens, slow, vectors
 
 import parascope_tl as pt
+from parascope_tl.engine.checks import ModelChecks
 from parascope_tl.engine.sampler import Sampler
 
 SITE = "blocks.0.hook_resid_post"
@@ -107,3 +108,10 @@ def test_candidates_logits_are_finer_than_bfloat16(folder_of):
     torch.testing.assert_close(
         margins, normed @ scope.unembedding[[7, 8]].detach().float().diff(dim=0)[0], atol=1e-3, rtol=0
     )
+
+
+def test_a_model_that_takes_no_mask_of_ours_gets_the_bias_through_the_bridge(folder_of, reference_of, monkeypatch):
+    monkeypatch.setattr(ModelChecks, "takes_masks", lambda checks, bridged: False)
+    scope, (prompt,), hooks = pt.Scope.load(folder_of("llama")), random_tokens(7), [pt.AttentionBias(3, 2.0)]
+    assert_close(scope.logits(prompt, hooks=hooks)[0, 0], reference_of("llama").run(prompt, biases=[(3, 2.0)])[0][-1])
+    assert "only the bridge can bias" in scope.explain(hooks)

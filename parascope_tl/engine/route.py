@@ -77,8 +77,10 @@ class Route:
         """A pass in which one of these applies goes through the bridge."""
         self.rope_switch = checks.rope_switch if self._reaches(checks.rope_switch) else None
         for speedups, reason in self._obstacles():
-            self._dropped = dict.fromkeys(speedups, reason) | self._dropped
+            self._drop(speedups, reason)
         self.bias_in_mask = bool(situation.biases) and self._masks_can_hold_the_bias()
+        if situation.biases and not self.bias_in_mask:
+            self._drop((Speedup.UNBRIDGED, *_TREES), "only the bridge can bias this model's attention")
 
     def uses(self, speedup: Speedup) -> bool:
         return speedup not in self._dropped
@@ -108,6 +110,9 @@ class Route:
         clauses = [f"It uses {' and '.join(used) or 'no speed-up'}"]
         clauses += [f"it does without {' or '.join(names)}, because {why}" for why, names in by_reason.items() if names]
         return "; but ".join(clauses[:2]) + "".join(f"; and {clause}" for clause in clauses[2:]) + "."
+
+    def _drop(self, speedups: Sequence[Speedup], reason: str) -> None:
+        self._dropped = dict.fromkeys(speedups, reason) | self._dropped
 
     def _obstacles(self) -> Iterator[tuple[Sequence[Speedup], str]]:
         """Later checks run the model, so each is made only if its speed-up is still in question."""
