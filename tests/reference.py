@@ -12,18 +12,18 @@ class Reference:
     def __init__(self, folder):
         self.model = hf.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").eval()
         self.tokenizer = hf.AutoTokenizer.from_pretrained(folder)
-        body = self.model.base_model
-        self.blocks = body.h if hasattr(body, "h") else body.layers
+        body = self.model.get_decoder()
+        self.blocks = next(module for module in body.modules() if isinstance(module, torch.nn.ModuleList))
 
     def _locate(self, site):
         _, layer, kind = site.split(".", 2)
         block = self.blocks[int(layer)]
+        if kind in ("hook_resid_pre", "hook_resid_post"):
+            return block, "in" if kind.endswith("pre") else "out"
         attention = next(getattr(block, n) for n in ("self_attn", "attn", "attention") if hasattr(block, n))
         sandwiched = hasattr(block, "post_feedforward_layernorm")
         out = next(getattr(attention, n) for n in ("o_proj", "c_proj", "dense") if hasattr(attention, n))
         return {
-            "hook_resid_pre": (block, "in"),
-            "hook_resid_post": (block, "out"),
             "hook_attn_out": (block.post_attention_layernorm if sandwiched else attention, "out"),
             "hook_mlp_out": (block.post_feedforward_layernorm if sandwiched else block.mlp, "out"),
             "attn.hook_z": (out, "in"),

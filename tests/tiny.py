@@ -1,5 +1,6 @@
 """Tiny random models of real architectures, saved in the hub's file layout."""
 
+import copy
 import json
 
 import torch
@@ -79,29 +80,94 @@ FAMILIES = {
 }
 
 
-def save_model(family, folder, seed=0, context=512, placeholder=False):
-    config_class, options, tokenizer_style = FAMILIES[family]
-    tokenizer = make_tokenizer(*tokenizer_style)
+EXPERTS = {**GROUPED, "num_experts_per_tok": 2}
+WINDOW = {**GROUPED, "sliding_window": 4}
+DELTA_NET = {
+    **GROUPED,
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 8),
+    **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
+}
+SHARED_EXPERT = {**EXPERTS, "num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
+GEMMA4 = {
+    **WINDOW,
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "global_head_dim": 16,
+    "num_kv_shared_layers": 2,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": 400,
+}
+SEES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 4}
+LATENT = {"q_lora_rank": 16, "kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8}
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1, 1.1, 1.2, 1.3], "long_factor": [1.5, 4, 16, 40.0]}
+# The other architectures, which the table of families is made from. A pair is a text model and its vision tower.
+MORE_FAMILIES = {
+    "mistral": (hf.MistralConfig, WINDOW),
+    "qwen2": (hf.Qwen2Config, GROUPED),
+    "smollm3": (hf.SmolLM3Config, {**GROUPED, "no_rope_layer_interval": 2}),
+    "olmo2": (hf.Olmo2Config, GROUPED),
+    "granite": (hf.GraniteConfig, {**GROUPED, "residual_multiplier": 0.5, "logits_scaling": 2.0}),
+    "cohere": (hf.CohereConfig, GROUPED),
+    "phi": (hf.PhiConfig, {"intermediate_size": 48}),
+    "phi3": (hf.Phi3Config, {"intermediate_size": 48}),
+    "opt": (hf.OPTConfig, {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.2}),
+    "bloom": (hf.BloomConfig, {}),
+    "gptj": (hf.GPTJConfig, {"rotary_dim": 4}),
+    "mixtral": (hf.MixtralConfig, {**EXPERTS, "num_local_experts": 4}),
+    "qwen3_moe": (hf.Qwen3MoeConfig, {**EXPERTS, "num_experts": 4, "moe_intermediate_size": 16}),
+    "gpt_oss": (hf.GptOssConfig, {**EXPERTS, "num_local_experts": 4, "sliding_window": 4}),
+    "deepseek_v3": (
+        hf.DeepseekV3Config,
+        {"intermediate_size": 48, "num_key_value_heads": 4, "moe_intermediate_size": 16, "first_k_dense_replace": 1}
+        | {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, **LATENT},
+    ),
+    "gemma4": (hf.Gemma4TextConfig, GEMMA4),
+    "qwen3_5": (hf.Qwen3_5TextConfig, DELTA_NET),
+    "qwen3_5_moe": (hf.Qwen3_5MoeTextConfig, DELTA_NET | SHARED_EXPERT | {"head_dim": 16}),
+    "lfm2": (hf.Lfm2Config, {"num_key_value_heads": 2, "intermediate_size": 48, "full_attn_idxs": [1]}),
+    "mamba": (hf.MambaConfig, {"state_size": 4}),
+    "gemma3_multimodal": ((hf.Gemma3Config, hf.Gemma3TextConfig), FAMILIES["gemma3"][1], SEES | {"image_size": 64}),
+    "gemma4_multimodal": (
+        (hf.Gemma4Config, hf.Gemma4TextConfig),
+        GEMMA4 | {"pad_token_id": 0},
+        SEES | {"num_key_value_heads": 2, "head_dim": 8},
+    ),
+    "qwen3_5_multimodal": (
+        (hf.Qwen3_5Config, hf.Qwen3_5TextConfig),
+        DELTA_NET,
+        {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32},
+    ),
+}
+ODD_ONES = {
+    "longrope": (
+        hf.Phi3Config,
+        {"intermediate_size": 48, "original_max_position_embeddings": 16, "rope_parameters": LONG_ROPE},
+    )
+}
+
+
+def save_model(family, folder, seed=0, context=512, placeholder=False, dtype=torch.float32):
+    config_class, options, *more = (FAMILIES | MORE_FAMILIES | ODD_ONES)[family]
+    tokenizer = make_tokenizer(*(more[0] if family in FAMILIES else ("merged", True)))
     if placeholder:
         tokenizer.add_tokens([AddedToken(word, normalized=False) for word in (" ?", "Yes", "No")])
-    config = config_class(
-        vocab_size=len(tokenizer),
-        hidden_size=32,
-        num_hidden_layers=3,
-        num_attention_heads=4,
-        max_position_embeddings=context,
-        initializer_range=0.2,
-        bos_token_id=1,
-        eos_token_id=0,
-        pad_token_id=None,
-        **options,
-    )
+    sizes = {"vocab_size": len(tokenizer), "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
+    sizes |= {"max_position_embeddings": context, "initializer_range": 0.2}
+    options = sizes | {"bos_token_id": 1, "eos_token_id": 0, "pad_token_id": None} | copy.deepcopy(options)
     torch.manual_seed(seed)
-    model = hf.AutoModelForCausalLM.from_config(config)
-    for parameter in model.parameters():
+    if isinstance(config_class, tuple):
+        config = config_class[0](text_config=config_class[1](**options), vision_config=dict(more[0]))
+        model = hf.AutoModelForImageTextToText.from_config(config)
+    else:
+        model = hf.AutoModelForCausalLM.from_config(config_class(**options))
+    for name, parameter in model.named_parameters():
         if parameter.ndim == 1:  # norms start as the identity, which would hide a misplaced one
             parameter.data += 0.3 * torch.randn_like(parameter)
-    model.save_pretrained(folder)
+        elif name.endswith(("gate.weight", "router.weight")):  # routers can start at zero, where all experts tie
+            parameter.data.normal_()
+    model.to(dtype).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
 

@@ -120,6 +120,7 @@ class BoundaryRecorder:
         self._rule = rule
         self._last_unit_start: dict[Sample, int] = {}
         self._text_length: dict[Sample, int] = {}
+        self._unfinished: dict[Sample, int] = {}
 
     def __call__(self, samples: Sequence[Sample], rows: Sequence[int], vectors: dict[str, Tensor]) -> None:
         chosen = [(sample, row) for sample, row in zip(samples, rows, strict=True) if self._may_begin_unit(sample)]
@@ -156,9 +157,10 @@ class BoundaryRecorder:
         known, length = self._last_unit_start.get(sample), self._text_length.get(sample, 0)
         self._text_length[sample] = len(sample.text)
         if len(sample.text) == length:  # part of a character, which may turn out to be a unit's first
-            return not sample.finish and (known is None or self._rule.is_complete(sample.text[known:] + " "))
-        spans = self._rule.spans(sample.text[known or 0 :])
+            return self._unfinished.setdefault(sample, len(sample.tokens) - 1) == len(sample.tokens) - 1
+        spans, unfinished = self._rule.spans(sample.text[known or 0 :]), self._unfinished.pop(sample, -1)
         if len(spans) <= (known is not None):
+            self.kept.pop((sample, unfinished), None)
             return False
         self._last_unit_start[sample] = (known or 0) + spans[-1][0]
         self._units_begun += 1

@@ -35,7 +35,14 @@ def foreign_hooks(
     """The hooks that are neither positioned ones of ours nor a library's housekeeping."""
     for module in modules:
         for table in private.hook_tables(module):
-            yield from ((module, h) for number, h in table.items() if number not in ours and not is_library_code(h))
+            yield from ((module, table[number]) for number in users_hooks(module, table) if number not in ours)
+
+
+def users_hooks(module: nn.Module, table: dict[int, Callable[..., Any]]) -> list[int]:
+    """The numbers of a table's hooks that are not housekeeping. A bridge links some points by permanent hooks."""
+    handles = module.fwd_hooks if isinstance(module, HookPoint) else ()
+    links = {handle.hook.id for handle in handles if handle.is_permanent and is_library_code(handle.user_hook)}
+    return [number for number, hook in table.items() if number not in links and not is_library_code(hook)]
 
 
 class Snapshot:

@@ -1,5 +1,6 @@
 """What a model allows, found by running it on a few tokens. Each check runs once, when a call first needs it."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import ParascopeError
+from ..hooks.attaching import attached
 from ..hooks.hook_points import STREAM, SUBLAYER_OUTPUTS, HookPoints
 from . import masks, private
 from .backends import AdapterBackend, AnyCache, Backend, BridgeBackend, call_transformers
-from .changes import is_library_code
+from .changes import users_hooks
 from .kv_cache import KVCache, ModelCache, has_recurrent_layers
 from .unbridged import UnbridgedModel
 
@@ -69,6 +71,10 @@ class ModelChecks:
             return True
 
     @cached_property
+    def has_attention(self) -> bool:
+        return any(".attn." in name for name in self._backend.base_model.hook_dict)
+
+    @cached_property
     def rope_switch(self) -> int | None:
         """The length past which LongRoPE changes its frequencies, for every row of the batch at once."""
         config = self._backend.config
@@ -82,7 +88,7 @@ class ModelChecks:
             return self.takes_trees
         if bridged not in self._takes_masks:
             model = self._backend.root if bridged else self.unbridged.model  # type: ignore[union-attr]
-            is_known = private.has_standard_attention(model) and "chunked_attention" not in masks.layer_kinds(model)
+            is_known = self._backend.config is not None and "chunked_attention" not in masks.layer_kinds(model)
             self._takes_masks[bridged] = is_known and self._holds(partial(self._follows_masks, model))
         return self._takes_masks[bridged]
 
@@ -122,8 +128,8 @@ class ModelChecks:
         """The hook points of the attention scores, if writing to them changes the result."""
         sites = [name for name in self._points.by_name if name.endswith(".attn.hook_attn_scores")]
         points = {self._points[site] for site in sites}
-        plain, edited = (self._trace(self._backend.forward, chosen, 0.0)[None][0] for chosen in (set(), points))
-        return sites if not torch.equal(plain, edited) else []
+        logits = (self._trace(self._backend.forward, chosen, 0.0)[None][0] for chosen in (set(), points))
+        return sites if self._holds(lambda: not torch.equal(*logits)) else []
 
     def require_additive_sublayers(self) -> None:
         if self._sublayers_checked:
@@ -197,7 +203,7 @@ class ModelChecks:
         """
         trace: Trace = defaultdict(list)
 
-        def record(point: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        def record(point: nn.Module, output: Tensor, hook: Any) -> Tensor:
             if point in written and output.is_floating_point():
                 output = torch.where(output > -1e4, output * factor, output)  # masked scores stay masked
             trace[point].append(output.clone())
@@ -206,7 +212,7 @@ class ModelChecks:
 
         with self._undisturbed(), ExitStack() as stack:
             for point in {*written, *read}:
-                stack.enter_context(point.register_forward_hook(record))
+                stack.enter_context(attached(self._backend.model, point, "", partial(record, point), is_custom=True))
             trace[None] = [self._logits([_TOKENS], forward=forward)]
         return trace
 
@@ -265,15 +271,17 @@ class ModelChecks:
     def _undisturbed(self) -> Iterator[None]:
         """No dropout or gradients, and the user's hooks neither see the check nor change it."""
         modules = {*self._backend.model.modules(), *self._backend.root.modules()}
-        with torch.no_grad(), ExitStack() as stack:
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"), ExitStack() as stack:
             for module in modules:
                 if module.training:
                     module.training = False
                     stack.callback(setattr, module, "training", True)
                 for table in private.hook_tables(module):
-                    if not all(map(is_library_code, table.values())):
+                    if numbers := users_hooks(module, table):
                         stack.callback(table.update, table.copy())
-                        table.clear()
+                        stack.callback(table.clear)  # so that they come back in their order
+                        for number in numbers:
+                            del table[number]
             yield
 
 

@@ -179,6 +179,7 @@ class Engine:
         pairs, biases = to_lens_hooks(hooks, self.points, current, contrast)
         for site, function in pairs:
             self._add(stack, site, function)
+        biases = biases if biases and self.checks.has_attention else []
         for bias in biases:
             self._biases.append(bias)
             stack.callback(self._biases.remove, bias)

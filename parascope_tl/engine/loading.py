@@ -1,6 +1,7 @@
 """From a name, a folder or a user's own transformers model to a bridge. Loading never installs anything."""
 
 import copy
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -63,7 +64,12 @@ def load_bridge(
         model = _load_model(base, device, dtype, device_map, base_source)
     if base != name:
         model = _with_adapter(model, name, base, source["revision"], merge)
-    return bridge_of(model, tokenizer, name), tokenizer
+    bridge, snapshot = (
+        bridge_of(model, tokenizer, name),
+        Path(adapter_file or cached_file(name, "config.json", revision=source["revision"])).parent,
+    )
+    bridge.cfg.revision = snapshot.name if snapshot.parent.name == "snapshots" else None  # the hub cache's layout
+    return bridge, tokenizer
 
 
 def require_language_model(model: Any) -> None:

@@ -91,6 +91,7 @@ class HookPoints:
     def _in_blocks(self, kinds: Sequence[str], layers: Sequence[int]) -> list[str]:
         """A layer that lacks a site which other chosen layers have is passed over, as a hybrid's recurrent ones are."""
         found = {kind for kind in kinds for layer in layers if f"blocks.{layer}.{kind}" in self.by_name}
+        found |= set(SUBLAYER_OUTPUTS) if found & set(SUBLAYER_OUTPUTS) else set()  # some blocks have no MLP
         names = ((kind, f"blocks.{layer}.{kind}") for layer in layers for kind in kinds)
         return [name for kind, name in names if name in self.by_name or kind not in found]
 

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import chain
@@ -210,7 +210,7 @@ def _read_weights(model: Any, state: _Watched, spots: _Spots) -> ModelIdentity:
     is_rounded = all(weight.dtype == torch.bfloat16 for weight in root.parameters())
     return ModelIdentity(
         model.cfg.model_name,
-        getattr(getattr(root, "config", None), "_commit_hash", None),
+        getattr(model.cfg, "revision", None),
         processing,
         checksum if is_rounded else _hash_weights(model, torch.bfloat16),
         str(next(root.parameters()).dtype).removeprefix("torch."),
@@ -245,8 +245,9 @@ def _sign_counts(block: nn.Module) -> Iterator[int]:
             stack.enter_context(align_module_device(module))
         for part, names, rows in (("attn", ("W_Q", "W_K", "W_V", "W_O"), 1), ("mlp", ("W_in", "W_out"), 128)):
             for name in names:
-                if (matrix := getattr(getattr(block, part, None), name, None)) is not None:
-                    yield int(matrix[:rows].signbit().count_nonzero())
+                # TransformerLens has no such view of latent attention, or of layers with shapes of their own.
+                with suppress(AttributeError, NotImplementedError, TypeError, ValueError):
+                    yield int(getattr(getattr(block, part), name)[:rows].signbit().count_nonzero())
 
 
 def require_sites(needed: Sequence[str], held: Sequence[str], user: str, holder: str) -> None:

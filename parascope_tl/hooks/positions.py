@@ -309,7 +309,7 @@ def has_key_axis(site: str) -> bool:
 def token_major(activation: Tensor, token_map: TokenMap, site: str, hook: Any) -> Shaped[Tensor, "batch token ..."]:
     """A view of a hook point's tensor with the token axis second."""
     batch, width = token_map.positions.shape
-    if activation.ndim == 2 and len(activation) == batch * width and ".mlp." in site:  # as experts' routers have it
+    if activation.ndim == 2 and len(activation) == batch * width and site.startswith("blocks."):  # as routers have it
         return activation.unflatten(0, (batch, width))
     axes = [axis for axis in (1, 2) if activation.ndim > axis and activation.shape[axis] == width]
     if not axes or len(activation) != batch:

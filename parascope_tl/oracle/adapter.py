@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import torch
 from peft import LoraConfig, PeftConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
@@ -25,7 +26,6 @@ from .jobs import ADAPTER_FILES, adapter_layout
 
 _WEIGHTS, _CONFIG = ADAPTER_FILES
 _LAYOUT = adapter_layout(Format("adapter", 1))
-_UNADAPTED = r"experts\.|\.(gate|router)$|(mamba|mixer)\.out_proj$"
 
 
 class Adapter:
@@ -36,10 +36,15 @@ class Adapter:
         with torch.random.fork_rng():
             torch.manual_seed(seed)
             self.peft = get_peft_model(self.scope.model.original_model, config).eval()
+            for layer in self.peft.modules():  # beside an offloaded weight, PEFT leaves the adapter without storage
+                if isinstance(layer, LoraLayer) and any(weight.is_meta for weight in layer.lora_A.parameters()):
+                    for matrices in (layer.lora_A, layer.lora_B):
+                        matrices.to_empty(device=base.device)
+                    layer.reset_lora_parameters(self.peft.active_adapter, True)
 
     @classmethod
     def create(cls, base: Scope, rank: int, alpha: float, dropout: float = 0.0, seed: int = 0) -> Self:
-        """An untrained adapter on the linear layers of the blocks. Experts' packed weights and routers get none."""
+        """An untrained adapter on the linear layers of the blocks. A mixture of experts gets none in its MLPs."""
         options = {"r": rank, "lora_alpha": alpha, "lora_dropout": dropout}
         return cls(base, LoraConfig(task_type="CAUSAL_LM", target_modules=_linear_layers(base), **options), seed)
 
@@ -120,6 +125,8 @@ def _linear_layers(scope: Scope) -> str:
     blocks = max((m for m in decoder.modules() if isinstance(m, nn.ModuleList)), key=lambda m: len(m) == scope.n_layers)
     path = next(name for name, module in model.named_modules() if module is blocks)
     layers = (name for name, module in blocks.named_modules() if isinstance(module, nn.Linear | Conv1D))
-    # PEFT refuses the projections that a Mamba mixer's fused kernel reads by their weights.
-    names = {name.partition(".")[2] for name in layers if not re.search(_UNADAPTED, name)}
+    # PEFT refuses a Mamba mixer's output projection, and takes the name of any MLP's for that of packed experts'.
+    has_experts = any("experts" in name for name, _ in blocks.named_parameters())
+    left_out = r"(mamba|mixer)\.out_proj$" + r"|mlp\.|moe\.|feed_forward\.|expert|router" * has_experts
+    names = {name.partition(".")[2] for name in layers if not re.search(left_out, name)}
     return rf"{re.escape(path)}\.\d+\.({'|'.join(sorted(map(re.escape, names)))})"
