@@ -90,3 +90,14 @@ def test_on_real_weights_continuation_beats_first_token_which_beats_blind(smol):
     cosine = pt.Embedder().cosine(list(samples.reference), list(samples.candidate)).cosine
     means = cosine.groupby(samples.method).mean()
     assert means["continuation"] > means["first token only"] > means["blind"]
+
+
+def test_continuation_transplants_only_the_chosen_sites_and_heads(scope, reference):
+    (donor,), decoder = random_tokens(9), pt.Continuation(scope, sites="attn.hook_z", heads=[1, 2], layers=[0, 1])
+    assert decoder.sites == ["blocks.0.attn.hook_z", "blocks.1.attn.hook_z"]
+    edits = [
+        (site, len(decoder.prompt) - 1, lambda z, new=state[-1]: torch.cat([z[:8], new[8:24], z[24:]]))
+        for site, state in reference.run(donor, read=decoder.sites)[1].items()
+    ]
+    expected = reference.text_after(decoder.prompt, reference.greedy(decoder.prompt, 6, edits))
+    assert decoder.decode(scope.capture([donor], decoder.sites, at=-1), **GREEDY) == [[expected]]

@@ -1,40 +1,56 @@
-"""The interface that every decoder, baseline and control has."""
+"""The interface that every decoder, baseline and control has, and the steps that they share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack
 
 from ..errors import ParascopeError
 from ..hooks.activations import Activations
 from ..hooks.identity import require_sites
 from ..hooks.interventions import Hook
 from ..scope import Scope
-from ..text.sampling import Generation
+from ..text.sampling import Generation, SamplingOptions, shows_sampling
 
 BLANK = "\n\n"
 # Under one seed, a decoder would otherwise repeat the draws that wrote the document, and copy its first token.
-_OWN_DRAWS = 2**32
+_SEED_OFFSET = 2**32
 
 Item = TypeVar("Item")
 
 
+class DecodingOptions(SamplingOptions, total=False):
+    """The keywords that `Decoder.guess` may get."""
+
+    hooks: Sequence[Hook]
+
+
 class Decoder(ABC):
-    """Guesses the paragraph that follows each row. Subclass it and write `guess` to add your own."""
+    """Guesses the paragraph that follows each row. To add a decoder, subclass it, set `name` and write `guess`."""
 
     name: str
+    """Its row in a results table."""
     sites: Sequence[str] = ()
     """The hook points that it reads."""
     sees_truth: bool = False
     """Whether it looks at the paragraph that it is meant to guess."""
 
-    def decode(self, acts: Activations, **settings: Any) -> list[list[str]]:
-        """Each row's samples. `settings` are `samples`, `temperature`, `max_tokens`, `seed` and so on."""
-        if not len(acts):
-            raise ParascopeError("There are no rows to decode. Pass activations with at least one.")
-        require_sites(self.sites, acts.sites, self.name, "the capture")
-        if self.sites and len(acts.rows[0].positions) != 1:
-            raise ParascopeError(f"{self.name} reads one position per row. Capture with a single `at`.")
-        guesses = self.guess(acts, **settings)
+    @shows_sampling()
+    def decode(
+        self, acts: Activations, *, hooks: Sequence[Hook] = (), **settings: Unpack[SamplingOptions]
+    ) -> list[list[str]]:
+        """Guess what follows each row.
+
+        Args:
+            acts: One position a row, at all of the decoder's `sites`.
+            hooks: Further edits while the guess is written.
+            **settings: The sampling settings. By default a guess stops at the end of its paragraph.
+
+        Returns:
+            For each row, a text for each sample.
+        """
+        self.require_readable(acts)
+        options: DecodingOptions = {**settings, "hooks": hooks} if hooks else {**settings}
+        guesses = self.guess(acts, **options)
         if len(guesses) != len(acts) or not all(map(_is_list_of_texts, guesses)):
             raise ParascopeError(
                 f"{self.name}'s guess must give a list of texts for each of the {len(acts)} rows, also for one "
@@ -43,7 +59,28 @@ class Decoder(ABC):
         return guesses
 
     @abstractmethod
-    def guess(self, acts: Activations, **settings: Any) -> list[list[str]]: ...
+    def guess(self, acts: Activations, **settings: Unpack[DecodingOptions]) -> list[list[str]]:
+        """The method that a subclass writes. Callers use `decode`, which checks what goes in and what comes out.
+
+        Args:
+            acts: At least one row, with all of `sites`.
+            **settings: Only those that the caller of `decode` gave.
+
+        Returns:
+            For each row, a text for each sample.
+        """
+
+    def require_readable(self, acts: Activations) -> None:
+        """Refuse activations that have no rows, lack one of `sites`, or have several positions a row.
+
+        Args:
+            acts: What is about to be read.
+        """
+        if not len(acts):
+            raise ParascopeError("There are no rows to decode. Pass activations with at least one.")
+        require_sites(self.sites, acts.sites, self.name, "the capture")
+        if self.sites and len(acts.rows[0].positions) != 1:
+            raise ParascopeError(f"{self.name} reads one position per row. Capture with a single `at`.")
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
@@ -53,30 +90,36 @@ def _is_list_of_texts(samples: Any) -> bool:
     return isinstance(samples, list | tuple) and bool(samples) and all(isinstance(text, str) for text in samples)
 
 
-def blank_prompt(scope: Scope, blank: str = BLANK) -> list[int]:
-    return [scope.codec.start, *scope.codec.encode_part(blank)]
-
-
-def slot_prompt(scope: Scope, slots: int) -> list[int]:
-    """Positions 1 to `slots` are for injected vectors."""
-    return [scope.codec.start, *scope.codec.encode_part(" ?")[-1:] * slots, *scope.codec.encode_part("\n")]
+def blank_prompt(scope: Scope, blank: str = BLANK, opening: str = "") -> list[int]:
+    """The start of a document, any `opening`, and then `blank`, whose last token is the slot."""
+    tokens = [scope.codec.start]
+    for text in filter(None, (opening, blank)):
+        tokens += scope.codec.encode_after(tokens, text)
+    return tokens
 
 
 def sample_paragraphs(
-    scope: Scope, prompts: Sequence[Sequence[int]], hooks: Sequence[Hook] = (), seed: int = 0, **settings: Any
+    scope: Scope, prompts: Sequence[Sequence[int]], edits: Sequence[Hook] = (), **settings: Any
 ) -> list[Generation]:
-    """Generate up to the end of a paragraph."""
+    """Generate up to the end of a paragraph. The decoder's `edits` act before any `hooks` of its caller."""
     settings.setdefault("stop", scope.boundary)
-    return scope.generate(prompts, hooks=hooks, seed=seed + _OWN_DRAWS, **settings)
+    settings["hooks"] = [*edits, *settings.get("hooks", ())]
+    settings["seed"] = settings.get("seed", 0) + _SEED_OFFSET
+    return scope.generate(prompts, **settings)
 
 
 def write_paragraphs(
-    scope: Scope, prompts: Sequence[Sequence[int]], hooks: Sequence[Hook] = (), **settings: Any
+    scope: Scope, prompts: Sequence[Sequence[int]], edits: Sequence[Hook] = (), **settings: Any
 ) -> list[list[str]]:
     """The texts of each prompt's samples."""
-    return per_row([own.text for own in sample_paragraphs(scope, prompts, hooks, **settings)], len(prompts))
+    return per_row([sample.text for sample in sample_paragraphs(scope, prompts, edits, **settings)], len(prompts))
 
 
 def per_row(items: Sequence[Item], rows: int) -> list[list[Item]]:
     samples = len(items) // rows
     return [list(items[start : start + samples]) for start in range(0, len(items), samples)]
+
+
+def slot_prompt(scope: Scope, slots: int) -> list[int]:
+    """Positions 1 to `slots` are for injected vectors."""
+    return [scope.codec.start, *scope.codec.encode_part(" ?")[-1:] * slots, *scope.codec.encode_part("\n")]

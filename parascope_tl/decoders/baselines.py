@@ -1,30 +1,41 @@
-"""Guesses that read no activations."""
+"""Guesses that read no activations, and so mark the floor and the ceilings of a results table."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Unpack
 
 from ..errors import require_positive
 from ..hooks.activations import Activations
 from ..scope import Scope
 from ..text.sampling import Sampling
 from .autoencoder import Autoencoder
-from .base import BLANK, Decoder, blank_prompt, per_row, sample_paragraphs, write_paragraphs
+from .base import BLANK, Decoder, DecodingOptions, blank_prompt, per_row, sample_paragraphs, write_paragraphs
 
 
 class Blind(Decoder):
-    """The floor: what the model writes after the blank prompt alone."""
+    """The floor: what the model writes after the blank prompt alone.
+
+    Args:
+        scope: The model that writes.
+        blank: The text after the start of the document.
+    """
 
     name = "blind"
 
     def __init__(self, scope: Scope, *, blank: str = BLANK) -> None:
         self.scope, self.prompt = scope, blank_prompt(scope, blank)
 
-    def guess(self, acts: Activations, **settings: Any) -> list[list[str]]:
+    def guess(self, acts: Activations, **settings: Unpack[DecodingOptions]) -> list[list[str]]:
         return write_paragraphs(self.scope, [self.prompt] * len(acts), **settings)
 
 
 class Cheat(Decoder):
-    """The blank prompt and the paragraph's first `k` tokens, which count as part of the guess."""
+    """The model writes on from the blank prompt and the paragraph's first tokens, which count as part of the guess.
+
+    Args:
+        scope: The model that writes.
+        k: How many true tokens it is shown.
+        blank: The text after the start of the document.
+    """
 
     sees_truth = True
 
@@ -32,49 +43,57 @@ class Cheat(Decoder):
         require_positive(k=k)
         self.scope, self.k, self.name, self.blank = scope, k, f"cheat-{k}", blank
 
-    def guess(self, acts: Activations, **settings: Any) -> list[list[str]]:
+    def guess(self, acts: Activations, **settings: Unpack[DecodingOptions]) -> list[list[str]]:
         return cheat_guesses(self.scope, acts, [self.k], blank=self.blank, **settings)[0]
 
 
 def cheat_guesses(
-    scope: Scope, acts: Activations, ks: Sequence[int], blank: str = BLANK, **settings: Any
+    scope: Scope, acts: Activations, ks: Sequence[int], blank: str = BLANK, **settings: Unpack[DecodingOptions]
 ) -> list[list[list[str]]]:
     """For each k, each row's samples, all from one batch."""
     acts.model.require(scope.identity, "The capture")
     prompt = blank_prompt(scope, blank)
     shown = [document.paragraph_tokens(index)[:k] for k in ks for document, index in acts.sources]
-    rows = per_row(sample_paragraphs(scope, [prompt + own for own in shown], **settings), len(shown))
+    rows = per_row(sample_paragraphs(scope, [prompt + start for start in shown], **settings), len(shown))
     texts = [
-        [scope.boundary.first_unit(scope.codec.decode(start + own.text_tokens)) for own in row]
+        [scope.boundary.first_unit(scope.codec.decode_after(prompt, start + sample.text_tokens)) for sample in row]
         for start, row in zip(shown, rows, strict=True)
     ]
     return per_row(texts, len(ks))
 
 
 class Regenerated(Decoder):
-    """The ceiling: the model writes again from the whole context."""
+    """The ceiling: the model writes again from the whole context.
+
+    Args:
+        scope: The model that wrote or read the documents.
+    """
 
     name = "regenerated"
 
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
 
-    def guess(self, acts: Activations, **settings: Any) -> list[list[str]]:
+    def guess(self, acts: Activations, **settings: Unpack[DecodingOptions]) -> list[list[str]]:
         acts.model.require(self.scope.identity, "The capture")
-        contexts = [own.tokens[: row.position + 1] for (own, _), row in zip(acts.sources, acts.rows, strict=True)]
-        # Near the end of the model's context there is room for less, as there was for the true paragraph.
-        wanted = settings.pop("max_tokens", Sampling.max_tokens)
-        limits = [min(wanted, self.scope.model.cfg.n_ctx - len(context)) for context in contexts]
+        pairs = zip(acts.sources, acts.rows, strict=True)
+        contexts = [document.tokens[: row.position + 1] for (document, _), row in pairs]
+        # Near the end of the model's context fewer tokens fit, as they did for the true paragraph.
+        wanted = settings.get("max_tokens", Sampling.max_tokens)
+        limits = [min(wanted, self.scope.context_length - len(context)) for context in contexts]
         texts: dict[int, list[str]] = {}
         for limit in set(limits):
-            rows = [row for row, own in enumerate(limits) if own == limit]
-            written = write_paragraphs(self.scope, [contexts[row] for row in rows], max_tokens=limit, **settings)
-            texts |= zip(rows, written, strict=True)
+            rows, settings["max_tokens"] = [row for row in range(len(acts)) if limits[row] == limit], limit
+            texts |= zip(rows, write_paragraphs(self.scope, [contexts[row] for row in rows], **settings), strict=True)
         return [texts[row] for row in range(len(acts))]
 
 
 class AutoDecoded(Decoder):
-    """The ceiling of TAE ParaScope: the true paragraph through the autoencoder."""
+    """The ceiling of TAE ParaScope: the true paragraph, encoded and written out again.
+
+    Args:
+        autoencoder: The one that TAE ParaScope uses.
+    """
 
     name = "auto-decoded"
     sees_truth = True
@@ -82,6 +101,6 @@ class AutoDecoded(Decoder):
     def __init__(self, autoencoder: Autoencoder) -> None:
         self.autoencoder = autoencoder
 
-    def guess(self, acts: Activations, **settings: Any) -> list[list[str]]:
+    def guess(self, acts: Activations, **settings: Unpack[DecodingOptions]) -> list[list[str]]:
         embeddings = self.autoencoder.encoder.embed([paragraph.text for paragraph in acts.paragraphs])
         return self.autoencoder.decode(embeddings.vectors, **settings)

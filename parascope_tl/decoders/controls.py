@@ -1,7 +1,7 @@
 """Controls that show how much of a score needs no plan, or no activations at all."""
 
 from collections import defaultdict
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 import torch
@@ -11,17 +11,21 @@ from ..hooks.activations import Activations
 from ..probes.encoders import context_features
 from ..probes.probe import Probe
 from .autoencoder import Autoencoder
-from .base import Decoder
+from .base import Decoder, DecodingOptions
 
 
 class Shuffled(Decoder):
-    """The same decoder on another document's activations."""
+    """A control: the same decoder on another document's activations.
+
+    Args:
+        decoder: The decoder to control for.
+    """
 
     def __init__(self, decoder: Decoder) -> None:
         self.decoder, self.name = decoder, f"{decoder.name}, shuffled"
         self.sites, self.sees_truth = decoder.sites, decoder.sees_truth
 
-    def guess(self, acts: Activations, **settings: Any) -> list[list[str]]:
+    def guess(self, acts: Activations, **settings: Unpack[DecodingOptions]) -> list[list[str]]:
         donors = rows_of_other_documents(acts, settings.get("seed", 0))
         decoded = self.decoder.decode(acts, **settings)
         return [decoded[donor] for donor in donors]
@@ -33,22 +37,28 @@ class Unrelated(Decoder):
     name = "unrelated paragraph"
     sees_truth = True
 
-    def guess(self, acts: Activations, *, samples: int = 1, seed: int = 0, **settings: Any) -> list[list[str]]:
-        paragraphs = acts.paragraphs
-        return [[paragraphs[donor].text] * samples for donor in rows_of_other_documents(acts, seed)]
+    def guess(self, acts: Activations, **settings: Unpack[DecodingOptions]) -> list[list[str]]:
+        paragraphs, donors = acts.paragraphs, rows_of_other_documents(acts, settings.get("seed", 0))
+        return [[paragraphs[donor].text] * settings.get("samples", 1) for donor in donors]
 
 
 class PreviousParagraph(Decoder):
-    """Context only: the guess is the paragraph before, or the prompt where there is none."""
+    """A control that sees only the context: the guess is the paragraph before, or the prompt where there is none."""
 
     name = "previous paragraph"
 
-    def guess(self, acts: Activations, *, samples: int = 1, **settings: Any) -> list[list[str]]:
-        return [[own.paragraphs[index - 1].text if index else own.prompt] * samples for own, index in acts.sources]
+    def guess(self, acts: Activations, **settings: Unpack[DecodingOptions]) -> list[list[str]]:
+        texts = [document.paragraphs[index - 1].text if index else document.prompt for document, index in acts.sources]
+        return [[text] * settings.get("samples", 1) for text in texts]
 
 
 class ContextOnly(Decoder):
-    """Context only: TAE ParaScope with a probe that was fitted on embeddings of the earlier text."""
+    """A control that sees only the context: TAE ParaScope on embeddings of the earlier text.
+
+    Args:
+        probe: From `fit_probe(..., sites=[])`.
+        autoencoder: The one whose encoder the probe was fitted for.
+    """
 
     name = "context probe"
 
@@ -59,7 +69,7 @@ class ContextOnly(Decoder):
         self.probe, self.autoencoder = probe, autoencoder
 
     @torch.no_grad()
-    def guess(self, acts: Activations, **settings: Any) -> list[list[str]]:
+    def guess(self, acts: Activations, **settings: Unpack[DecodingOptions]) -> list[list[str]]:
         return self.autoencoder.decode(self.probe(context_features(acts, self.autoencoder.encoder)), **settings)
 
 
@@ -72,7 +82,7 @@ def rows_of_other_documents(acts: Activations, seed: int) -> list[int]:
         raise ParascopeError("Shuffling needs rows from at least two documents. Capture more.")
     rng, groups = np.random.default_rng(seed), list(by_document.values())
     donors = [0] * len(acts)
-    for own, places in enumerate(groups):
+    for group, places in enumerate(groups):
         for place in places:
-            donors[place] = int(rng.choice(groups[(own + rng.integers(1, len(groups))) % len(groups)]))
+            donors[place] = int(rng.choice(groups[(group + rng.integers(1, len(groups))) % len(groups)]))
     return donors

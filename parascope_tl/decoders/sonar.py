@@ -1,7 +1,7 @@
 """SONAR, the paper's autoencoder. Its weights are licensed CC-BY-NC, for non-commercial use only."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import torch
 from jaxtyping import Float
@@ -12,6 +12,7 @@ from ..hardware import pick_device
 from ..scoring.cosine import Embeddings
 from ..text.sampling import Sampling
 from .autoencoder import Autoencoder
+from .base import DecodingOptions
 
 _ENCODER, _DECODER = "text_sonar_basic_encoder", "text_sonar_basic_decoder"
 _BATCH, _BEAM = 32, 5
@@ -48,7 +49,14 @@ class SonarEncoder:
 
 
 class Sonar(Autoencoder):
-    """It decodes by beam search, so a row's samples are all the same."""
+    """The paper's autoencoder, from `Sonar.load`. It decodes by beam search, so a row's samples are all the same.
+
+    Args:
+        to_vector: SONAR's pipeline from text to embedding.
+        to_text: Its pipeline from embedding to text.
+        name: What stored results know the encoder by.
+        language: SONAR's code for the language of the texts.
+    """
 
     def __init__(self, to_vector: Any, to_text: Any, name: str = "SONAR", language: str = "eng_Latn") -> None:
         self.encoder = SonarEncoder(to_vector, name, language)
@@ -68,7 +76,15 @@ class Sonar(Autoencoder):
         decoder: Any = _DECODER,
         tokenizer: Any = _ENCODER,
     ) -> Self:
-        """The released models or, given by card name or as objects, others."""
+        """Load SONAR, whose released weights are for non-commercial use only.
+
+        Args:
+            device: By default the fastest present.
+            language: SONAR's code for the language of the texts.
+            encoder: A card name or a model, if not the released one.
+            decoder: The same for the decoder.
+            tokenizer: The same for the tokenizer.
+        """
         pipelines, device = _pipelines(), pick_device(device)
         # fairseq2's download errors share no narrower base class with the others.
         with loading("autoencoder", "SONAR", "Check the connection and the free disk space, and retry.", (Exception,)):
@@ -76,7 +92,7 @@ class Sonar(Autoencoder):
             to_text = pipelines.EmbeddingToTextModelPipeline(decoder, tokenizer, device=device)
         return cls(to_vector, to_text, encoder if isinstance(encoder, str) else "custom SONAR", language)
 
-    def decode(self, embeddings: Float[Tensor, "row width"], **settings: Any) -> list[list[str]]:
+    def decode(self, embeddings: Float[Tensor, "row width"], **settings: Unpack[DecodingOptions]) -> list[list[str]]:
         sampling = Sampling.of(**settings)
         texts = self._to_text.predict(
             embeddings.to(next(self._to_text.parameters())),
