@@ -6,6 +6,8 @@ from .decoders.base import Decoder as Decoder
 from .decoders.baselines import Blind as Blind
 from .decoders.continuation import Continuation as Continuation
 from .decoders.continuation import FirstTokenOnly as FirstTokenOnly
+from .decoders.guided import GuidedContinuation as GuidedContinuation
+from .decoders.guided import LogitsOnly as LogitsOnly
 from .decoders.tae import TAE as TAE
 from .decoders.trained import Trained as Trained
 from .errors import ParascopeError as ParascopeError
