@@ -13,6 +13,7 @@ from filelock import FileLock
 import parascope_tl as pt
 from parascope_tl import commands
 from parascope_tl.cli import main
+from parascope_tl.data.writing_prompts import builtin_prompts
 
 ROOT = Path(__file__).parent.parent
 OUTPUTS = {"config.json", "results.csv", "samples.jsonl", "report.html"}
@@ -57,6 +58,7 @@ def test_a_folder_with_other_results_or_a_live_run_is_refused(flags, tmp_path):
 
 PARSE_EVERY_COMMAND = """
 import contextlib, sys
+from parascope_tl.data.writing_prompts import builtin_prompts
 from parascope_tl.cli import find_commands, main
 main(["--help"])
 for name in find_commands():
@@ -131,14 +133,17 @@ def test_the_stages_give_what_the_whole_experiment_gives(flags, folder_of, embed
     main(["autoencoder", "corpus", *autoencoder, "--out", "ae"])
     main(["probe", "corpus", *encoder, "--out", "probe"])
     main(["probe", "corpus", *encoder, "--context-only", "--out", "control"])
-    oracle = ["--probe", "probe", "--autoencoder", "ae", "--oracle-tokens", "8", "--oracle-paragraphs", "8"]
+    oracle = ["--oracle-tokens", "8", "--oracle-paragraphs", "8"]
     main(["paragraph-oracle", "corpus", *oracle, "--out", "oracle"])
+    main(["paragraph-oracle", "corpus", *oracle, "--logits-only", "--out", "logits"])
     main(
         [
             "decode",
             "corpus",
             "--oracle",
             "oracle",
+            "--logits-oracle",
+            "logits",
             "--probe",
             "probe",
             "--context-probe",
@@ -157,6 +162,9 @@ def test_the_stages_give_what_the_whole_experiment_gives(flags, folder_of, embed
     assert {
         "oracle",
         "oracle, reranked",
+        "oracle, logits only",
+        "guided",
+        "logits only",
         "oracle, shuffled",
         "first token only",
         "TAE, shuffled",
@@ -164,6 +172,24 @@ def test_the_stages_give_what_the_whole_experiment_gives(flags, folder_of, embed
         "previous paragraph",
     } < set(whole.method)
     assert set(whole.rows) == {"filtered", "unfiltered"}
+
+
+def test_the_table_without_training_is_of_test_prompts_and_keeps_their_kinds_apart(folder_of, embedder, tmp_path):
+    sizes = ["--test-documents", "4", "--document-tokens", "30", "--max-tokens", "3", "--temperature", "2"]
+    command = ["paragraph-decoding", "--model", folder_of("llama"), "--embedder", embedder.name, "--no-train", *sizes]
+    command += ["--greedy", "--min-tokens", "2", "--out", str(tmp_path), "--methods", "guided"]
+    main([*command, "logits only"])
+    assert not (tmp_path / "paragraph-oracle").exists()
+    documents = list(pt.Corpus(tmp_path / "corpus").documents())
+    assert [document.prompt for document in documents] == list(builtin_prompts(4, split="test"))
+    samples, results = pd.read_json(tmp_path / "samples.jsonl", lines=True), pd.read_csv(tmp_path / "results.csv")
+    free = {"previous paragraph", "guided, shuffled", "unrelated paragraph"}
+    assert set(samples.method) == {"guided", "logits only"} | free
+    listed = samples.query("method == 'guided' and tokens >= 20 and document % 2 == 0").cosine
+    found = results.query("rows == 'listed' and score == 'cosine' and method == 'guided'")
+    assert found["mean"].item() == pytest.approx(listed.mean())
+    with pytest.raises(SystemExit, match="no method 'TAE' here"):
+        main([*command, "TAE"])
 
 
 def test_the_encoder_may_not_be_the_scoring_embedder(flags, embedder):

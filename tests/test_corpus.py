@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from reference import assert_close
 
 import parascope_tl as pt
-from parascope_tl.analysis.paragraphs import held_out_rows
+from parascope_tl.analysis.comparison import held_out_rows
 from parascope_tl.cli import main
 from parascope_tl.data import corpus_writer
 from parascope_tl.data.corpus import stored_digest

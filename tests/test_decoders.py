@@ -4,11 +4,11 @@ import torch
 from reference import Fixed, Reference
 
 import parascope_tl as pt
-from parascope_tl.analysis.comparison import decode_all
-from parascope_tl.analysis.paragraphs import Remembered, held_out_rows, standard_decoders, with_shuffled
+from parascope_tl.analysis.comparison import Cached, decode_all, held_out_rows, standard_decoders, with_shuffled
+from parascope_tl.decoders import lora_autoencoder
 from parascope_tl.decoders.baselines import AutoDecoded, Cheat, Regenerated
 from parascope_tl.decoders.controls import PreviousParagraph, Shuffled
-from parascope_tl.decoders.lora_autoencoder import Design, LoraAutoencoder, train_autoencoder
+from parascope_tl.decoders.lora_autoencoder import AutoencoderConfig, LoraAutoencoder, train_autoencoder
 from parascope_tl.decoders.tae import Reranked
 from parascope_tl.files.cache import Cache
 from parascope_tl.oracle.trainer import Training
@@ -26,13 +26,13 @@ def probe(corpus, embedder):
 def autoencoder(corpus, llama, embedder, tmp_path_factory):
     """Trained, saved and loaded again."""
     folder, training = tmp_path_factory.mktemp("autoencoder"), Training(epochs=25, batch_size=16, rate=1e-2)
-    train_autoencoder(corpus, folder, llama, embedder, design=Design(tokens=20, rank=8), training=training)
+    train_autoencoder(corpus, folder, llama, embedder, design=AutoencoderConfig(tokens=20, rank=8), training=training)
     return LoraAutoencoder.load(folder)
 
 
 def share_exact(decoder, acts):
     guesses = decoder.decode(acts, **GREEDY)
-    return sum(own == [truth.text] for own, truth in zip(guesses, acts.paragraphs, strict=True)) / len(acts)
+    return sum(texts == [truth.text] for texts, truth in zip(guesses, acts.paragraphs, strict=True)) / len(acts)
 
 
 def test_tae_reads_held_out_paragraphs_and_shuffling_takes_that_away(corpus, probe, autoencoder):
@@ -89,7 +89,7 @@ def test_the_previous_paragraph_of_the_first_is_the_prompt(llama):
 
 
 def test_missing_sites_are_captured_and_decodings_are_remembered(llama, corpus, tmp_path, monkeypatch):
-    decoder = Remembered(pt.Continuation(llama), Cache(tmp_path))
+    decoder = Cached(pt.Continuation(llama), Cache(tmp_path))
     acts = held_out_rows(llama, corpus, [decoder], documents=3)
     assert torch.equal(acts.values, llama.capture(list(acts.documents.values())).values)
     table = decode_all([decoder], acts, max_tokens=4)
@@ -113,3 +113,14 @@ def test_guesses_of_another_shape_are_refused(llama, guesses):
 def test_an_autoencoders_model_takes_the_type_of_the_studied_one(trained, folder_of):
     other = pt.Scope.load(folder_of("qwen3"), device="cpu", dtype="float16")
     assert LoraAutoencoder.load(trained.folder / "autoencoder", other).adapter.scope.dtype == torch.float16
+
+
+def test_an_autoencoder_trains_on_each_text_as_it_follows_the_prompt(
+    corpus, embedder, folder_of, tmp_path, monkeypatch
+):
+    """Encoded alone, a text gains a space under a tokenizer like Llama 2's."""
+    scope, examples = pt.Scope.load(folder_of("llama2"), device="cpu", dtype="float32"), []
+    monkeypatch.setattr(lora_autoencoder, "train", lambda _, given, *rest: examples.extend(given) or {})
+    train_autoencoder(corpus, tmp_path, scope, embedder, paragraphs=2)
+    for example, truth in zip(examples, corpus.take("train", sites=[]).paragraphs[:2], strict=True):
+        assert scope.tokenizer.decode(example.prompt + example.answer[:-1]).endswith(f"\n{truth.text}")

@@ -254,7 +254,6 @@ REPORTED_AND_RECOMPUTED = {
         ("cheat_sweep", "", "cheat"),
         ("outline", "--trained {trained} --outliner {model} --second-outliner {model} --test-documents 4", "outline"),
         ("probe_analysis", "--trained {trained} --scores {scores}", "tau"),
-        ("oracle_search", "--trained {trained}", "designs"),
         ("oracle_layers", "--orders --best-layer --untrained --passages builtin --passage-count 2", "reliance"),
         ("model_sweep", "--models {model} --autoencoder-model {model} --encoder {encoder}", "models"),
     ],

@@ -21,8 +21,8 @@ from parascope_tl.decoders.oracle import OracleParaScope
 @pytest.fixture
 def stages(asker, trained):
     """Each stage's command, and what loads its result."""
-    model, corpus, probe = asker.identity.name, str(trained.corpus.folder), str(trained.folder / "probe.safetensors")
-    encoder, autoencoder = ["--encoder", trained.probe.origin.encoder], ["--autoencoder", trained.autoencoder_name]
+    model, corpus = asker.identity.name, str(trained.corpus.folder)
+    encoder = ["--encoder", trained.probe.origin.encoder]
     return {
         "oracle": (
             [
@@ -46,7 +46,7 @@ def stages(asker, trained):
             lambda folder: LoraAutoencoder.load(folder, asker),
         ),
         "paragraph oracle": (
-            ["paragraph-oracle", corpus, "--probe", probe, *autoencoder, "--oracle-paragraphs", "4"],
+            ["paragraph-oracle", corpus, "--oracle-paragraphs", "4"],
             lambda folder: OracleParaScope.load(asker, folder),
         ),
     }

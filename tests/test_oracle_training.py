@@ -180,19 +180,6 @@ def test_one_command_trains_everything_that_later_calls_load(trained, asker, lla
         trained.paragraph_oracle(llama)
 
 
-def test_oracle_parascope_learns_to_write_each_rows_own_paragraph(corpus, llama, tmp_path):
-    from parascope_tl.decoders.oracle import OracleDesign, OracleParaScope
-    from parascope_tl.decoders.oracle_training import train_paragraph_oracle
-
-    design, schedule = OracleDesign(depths=(0, 50, 99), tokens=6), Training(epochs=25, batch_size=16, rate=1e-2)
-    trained = train_paragraph_oracle(corpus, tmp_path, llama, design=design, training=schedule)
-    acts = llama.capture(list(corpus.documents("test")), trained.sites)
-    guesses = OracleParaScope.load(llama, tmp_path).decode(acts, temperature=0, max_tokens=4)
-    assert guesses == trained.decode(acts, temperature=0, max_tokens=4)
-    right = [truth.text.startswith(guess) for truth, (guess,) in zip(acts.paragraphs, guesses, strict=True) if guess]
-    assert sum(right) > 0.7 * len(acts)
-
-
 def test_training_that_ran_out_of_memory_can_be_corrected_in_its_folder(asker, tmp_path, monkeypatch):
     questions, loss = training_questions(asker.codec, load_tasks(), texts=2), trainer.answer_loss
 

@@ -8,7 +8,7 @@ import pytest
 
 import parascope_tl as pt
 from parascope_tl.decoders.lora_autoencoder import LoraAutoencoder, train_autoencoder
-from parascope_tl.decoders.oracle import OracleParaScope
+from parascope_tl.decoders.oracle import OracleParaScope, OracleParaScopeConfig
 from parascope_tl.files.atomic import check_table, save_table
 from parascope_tl.oracle.adapter import Adapter
 
@@ -24,6 +24,7 @@ def writers():
         scope = pt.Scope.load("model", device="cpu", dtype="float32")
         acts, probe = pt.Activations.load("activations.safetensors"), pt.Probe.load("probe.safetensors")
         corpus, encoder = pt.Corpus(FIXTURES / "corpus"), pt.Embedder("encoder", "cpu")
+        untrained = OracleParaScope(scope, Adapter.create(scope, 1, 2), OracleParaScopeConfig())
         return {
             "activations": (lambda folder: acts.save(folder / "model.safetensors"), "model.safetensors"),
             "probe": (lambda folder: probe.save(folder / "model.safetensors"), "model.safetensors"),
@@ -31,7 +32,7 @@ def writers():
             "adapter": (Adapter.create(scope, 1, 2).save, "adapter_config.json"),
             "oracle": (pt.Oracle.load(scope, "oracle").save, "ao_config.json"),
             "autoencoder": (LoraAutoencoder.load("autoencoder", scope).save, "autoencoder.safetensors"),
-            "paragraph oracle": (OracleParaScope.load(scope, "paragraph-oracle").save, "probe.safetensors"),
+            "paragraph oracle": (untrained.save, "paragraph-oracle.safetensors"),
             "training": (lambda folder: train_autoencoder(corpus, folder, scope, encoder), "checkpoint.safetensors"),
         }
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 import parascope_tl as pt
 from parascope_tl.cli import main
 from parascope_tl.decoders import oracle as paragraph_oracle
-from parascope_tl.decoders.lora_autoencoder import Design, LoraAutoencoder, train_autoencoder
+from parascope_tl.decoders.lora_autoencoder import AutoencoderConfig, LoraAutoencoder, train_autoencoder
 from parascope_tl.decoders.oracle import OracleParaScope
 from parascope_tl.files.cache import Cache
 from parascope_tl.oracle import config as oracle_config
@@ -42,7 +42,7 @@ def test_activations_and_the_corpus(model):
 def test_the_probe_the_autoencoder_and_stored_embeddings(model):
     corpus, probe, encoder = pt.Corpus("corpus"), pt.Probe.load("probe.safetensors"), pt.Embedder("encoder", "cpu")
     assert_close(probe.predict(corpus.take("test"))[0], torch.tensor(EXPECTED["probe"]))
-    finished = train_autoencoder(corpus, "autoencoder", model, encoder, design=Design(tokens=6, rank=1))
+    finished = train_autoencoder(corpus, "autoencoder", model, encoder, design=AutoencoderConfig(tokens=6, rank=1))
     assert pt.TAE(probe, finished).decode(corpus.take("test")[:2], temperature=0) == EXPECTED["tae"]
     embed, embedded = encoder.embed, []
     encoder.embed = lambda texts: embedded.extend(texts) or embed(texts)

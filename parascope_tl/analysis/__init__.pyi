@@ -2,6 +2,10 @@ from .agreement import between_methods as between_methods
 from .agreement import between_scores as between_scores
 from .cheat_curve import CheatCurve as CheatCurve
 from .cheat_curve import cheat_sweep as cheat_sweep
+from .comparison import decode_all as decode_all
+from .comparison import held_out_rows as held_out_rows
+from .comparison import standard_decoders as standard_decoders
+from .comparison import with_shuffled as with_shuffled
 from .model_sweep import Sizes as Sizes
 from .model_sweep import Sweep as Sweep
 from .oracle_layers import Budget as Budget
@@ -13,6 +17,8 @@ from .outline import Outlines as Outlines
 from .outline import outline_study as outline_study
 from .probe_weights import plot_norms as plot_norms
 from .probe_weights import weight_norms as weight_norms
+from .results import method_scores as method_scores
+from .results import paired_differences as paired_differences
 from .scrub import Scrub as Scrub
 from .scrub import layer_scrub as layer_scrub
 from .temporal import Temporal as Temporal

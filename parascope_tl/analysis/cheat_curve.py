@@ -18,7 +18,7 @@ from ..scoring.cosine import Embedder
 from ..scoring.table import MIN_TOKENS
 from ..text.sampling import SamplingOptions, shows_sampling
 from ..viz import plots
-from .comparison import Written, decode_all
+from .comparison import Precomputed, decode_all
 from .results import method_scores, tokens_shown
 
 
@@ -86,7 +86,7 @@ def cheat_sweep(
     if not len(acts):
         raise ParascopeError(f"No paragraph has {min_tokens} tokens. Use more or longer documents.")
     guesses = cheat_guesses(scope, acts, ks, **settings)
-    cheats = [Written(f"cheat-{k}", texts) for k, texts in zip(ks, guesses, strict=True)]
+    cheats = [Precomputed(f"cheat-{k}", texts) for k, texts in zip(ks, guesses, strict=True)]
     table = decode_all([Blind(scope), *cheats, Regenerated(scope), PreviousParagraph(), *decoders], acts, **settings)
     embedder = embedder or Embedder(device=scope.device)
     return CheatCurve(table.join(embedder.cosine(list(table.reference), list(table.candidate))))

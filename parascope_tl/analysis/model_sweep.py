@@ -17,6 +17,7 @@ from ..decoders.autoencoder import Autoencoder
 from ..decoders.base import Decoder
 from ..decoders.continuation import Continuation
 from ..decoders.controls import ContextOnly, PreviousParagraph
+from ..decoders.guided import GuidedContinuation, LogitsOnly
 from ..decoders.tae import TAE
 from ..errors import ParascopeError, require_positive
 from ..files.cache import Cache
@@ -27,8 +28,7 @@ from ..scoring.cosine import Embedder
 from ..scoring.table import score_table
 from ..text.sampling import SamplingOptions, shows_sampling
 from ..viz import plots
-from .comparison import decode_all
-from .paragraphs import Remembered, held_out_rows, with_shuffled
+from .comparison import Cached, decode_all, held_out_rows, with_shuffled
 from .results import long_enough, method_scores
 from .topic_pairs import uses_template
 
@@ -143,7 +143,8 @@ def model_sweep(
             fit_probe(corpus, autoencoder.encoder, sites=sites, device=embedder.device) for sites in (None, list[str]())
         )
         methods = [TAE(probe, autoencoder), Continuation(scope), ContextOnly(context, autoencoder), PreviousParagraph()]
-        methods = [Remembered(method, cache) for method in methods]
+        methods += [GuidedContinuation(scope), LogitsOnly(scope)]
+        methods = [Cached(method, cache) for method in methods]
         methods += decoders(scope) if decoders else ()
         decoded = decode_all(with_shuffled(methods), held_out_rows(scope, corpus, methods, None), **settings)
         return decoded.join(score_table(decoded, embedder, specificity=True)).assign(model=name)

@@ -28,7 +28,7 @@ from ..scoring.judge import Judge
 from ..scoring.statistics import summarise
 from ..text.sampling import SamplingOptions, shows_sampling
 from ..viz import plots
-from .comparison import Written, decode_all
+from .comparison import Precomputed, decode_all
 
 PROBE, SECOND, SAME, UNRELATED = "outline probe", "second outliner", "the outline itself", "another's outline"
 _REQUEST = """Text: {text}
@@ -134,7 +134,9 @@ def outline_study(
     test = outlined("test", test_documents, outliner, second_outliner)
     probe, control = (_fit(corpus, known, encoder, inputs, embedder.device) for inputs in (sites, list[str]()))
     written = _write_each_way(test, probe, control, autoencoder, settings)
-    table = decode_all([*(Written(name, texts) for name, texts in written.items()), *decoders], test.acts, **settings)
+    table = decode_all(
+        [*(Precomputed(name, texts) for name, texts in written.items()), *decoders], test.acts, **settings
+    )
     truth_of = dict(zip((row.document for row in test.acts.rows), test.outlines[0], strict=True))
     table = table[["method", "document", "sample", "candidate"]].assign(reference=table.document.map(truth_of))
     scored = table.join(embedder.cosine(list(table.reference), list(table.candidate)))

@@ -15,7 +15,15 @@ def long_enough(scored: pd.DataFrame, min_tokens: int = MIN_TOKENS) -> pd.DataFr
 
 
 def method_scores(scored: pd.DataFrame) -> pd.DataFrame:
-    """n, mean, low and high for each method and score. Lookahead is cosine read off the cheat-k curve."""
+    """Each method's mean scores, with 95% intervals that resample documents.
+
+    Args:
+        scored: The table of `decode_all`, joined with that of `score_table`.
+
+    Returns:
+        `n`, `mean`, `low` and `high` for each `score` and `method`. The score "lookahead" is the cosine read off
+        the curve of the table's cheat-k baselines.
+    """
     scores = [score for score in ("cosine", "bleurt", "specific", "chance") if score in scored]
     parts = {score: summarise(scored, score, ["method"], groups="document") for score in scores}
     cosine = parts["cosine"]
@@ -32,7 +40,16 @@ def tokens_shown(method: str) -> int | None:
 
 
 def paired_differences(scored: pd.DataFrame, score: str, control: str) -> pd.DataFrame:
-    """Each other method's score minus the control's on the same paragraphs, and what the interval says."""
+    """Each other method's score minus a control's on the same paragraphs.
+
+    Args:
+        scored: As in `method_scores`.
+        score: A column, such as "cosine" or "specific".
+        control: The method to subtract.
+
+    Returns:
+        `n`, `mean`, `low` and `high` for each `method`, and a `verdict`: "above", "below" or "not told apart".
+    """
     rows = scored.pivot_table(score, ["document", "paragraph"], "method", sort=False)
     differences = rows.drop(columns=control).sub(rows[control], axis="index").melt(ignore_index=False).reset_index()
     summary = summarise(differences, "value", ["method"], groups="document")

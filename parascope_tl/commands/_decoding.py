@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from .. import defaults
 from ..errors import ParascopeError, require_positive
@@ -23,27 +24,37 @@ if TYPE_CHECKING:
 class Decoding(Studying, Embedding):
     model: str = ""
     """The model to study. By default that of --trained, or else SmolLM2-1.7B."""
-    decoder: Literal["continuation", "tae", "oracle"] | None = None
-    """By default TAE with --trained, and Continuation without."""
+    decoder: Literal["guided", "logits-only", "keywords", "continuation", "tae", "oracle"] | None = None
+    """By default the oracle of --trained, or else its TAE. With no folder, continuation, or in `watch` guided."""
     trained: Path | None = None
     """The folder that `train` or `paragraph-decoding` made for this model."""
 
+    untrained_decoder: ClassVar[str] = "continuation"
+    """The default without --trained."""
+
+    def check(self) -> None:
+        super().check()
+        if self.decoder in ("tae", "oracle") and not self.trained:
+            raise ParascopeError(f"{self.decoder} must be trained. Give --trained, from `parascope-tl train`.")
+
     def load_decoding(self) -> tuple[Scope, Decoder, Embedder]:
         """The model, the decoder and the scoring embedder. A trained folder brings its own model and boundary rule."""
-        from ..decoders.continuation import Continuation
-        from ..decoders.trained import Trained
+        from ..decoders import Continuation, GuidedContinuation, Keywords, LogitsOnly, Trained
         from ..scoring.cosine import Embedder
 
-        if not self.trained:
-            if self.decoder not in (None, "continuation"):
-                raise ParascopeError(f"{self.decoder} must be trained. Give --trained, from `parascope-tl train`.")
-            scope = self.load_scope(self.model or defaults.MODEL)
-            return scope, Continuation(scope), Embedder(self.embedder, self.device)
-        trained = Trained(self.trained)
-        scope = load_model_of(trained, self)
-        kinds = {"continuation": Continuation, "tae": trained.tae, "oracle": trained.paragraph_oracle}
-        decoder: Any = kinds[self.decoder or "tae"]
-        return scope, decoder(scope), Embedder(self.embedder, self.device)
+        kinds: dict[str, Callable[[Scope], Decoder]] = {
+            "guided": GuidedContinuation,
+            "logits-only": LogitsOnly,
+            "keywords": Keywords,
+            "continuation": Continuation,
+        }
+        if self.trained:
+            trained = Trained(self.trained)
+            scope, default = load_model_of(trained, self), "oracle" if trained.has_paragraph_oracle else "tae"
+            kinds |= {"tae": trained.tae, "oracle": trained.paragraph_oracle}
+        else:
+            scope, default = self.load_scope(self.model or defaults.MODEL), self.untrained_decoder
+        return scope, kinds[self.decoder or default](scope), Embedder(self.embedder, self.device)
 
     def uses_chat(self) -> bool:
         """Not with decoders that were trained without the template."""
@@ -93,7 +104,9 @@ class FromTrained(Experiment):
 
 
 def load_model_of(trained: Trained, options: Decoding | FromTrained) -> Scope:
+    from ..decoders.trained import PROBE
     from ..scoring.cosine import require_independent
 
-    require_independent(options.embedder, trained.probe.origin.encoder)
+    if (trained.folder / PROBE).exists():  # it is fitted after the oracle, which can be used before that
+        require_independent(options.embedder, trained.probe.origin.encoder)
     return options.load_scope(options.model or trained.corpus.model.name, trained.corpus.boundary)

@@ -23,6 +23,7 @@ FORMAT = Format("run", 2)
 REPORT_FILES = ("results.csv", "report.html", "*.png")
 LAYOUT = Layout(FORMAT, "config.json", (*REPORT_FILES, "samples.jsonl"), work=("*",))
 _DECODED_COLUMNS = ("method", "document", "paragraph", "tokens", "cut", "sample", "reference", "candidate", "encoder")
+_RETIRED = {"oracle_depths"}  # options that a stored run may have, and no command has now
 _SCORE_PREFIXES = ("cosine", "specific", "chance", "bleurt", "judge_")
 
 Outputs = dict[Path, Layout | Format | Literal["table", "folder"]]
@@ -129,7 +130,7 @@ class RunFolder:
 
     def _require_same(self, stored: Mapping[str, Any]) -> None:
         command, options = self._config["command"], self._config["options"]
-        if stored.get("command", command) != command or stored["options"].keys() - options.keys():
+        if stored.get("command", command) != command or stored["options"].keys() - options.keys() - _RETIRED:
             raise ParascopeError(f"{self.path} holds the results of another command. Use another folder, or delete it.")
         # An option that is newer than the stored run counts as having had its default.
         earlier = {name: stored["options"].get(name, default) for name, default in self._defaults.items()}

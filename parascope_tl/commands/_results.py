@@ -9,6 +9,8 @@ import pandas as pd
 from ..analysis.results import long_enough, method_scores, paired_differences, tokens_shown
 from ..decoders.continuation import Continuation
 from ..decoders.controls import ContextOnly, PreviousParagraph
+from ..decoders.guided import LogitsOnly
+from ..decoders.oracle import LOGITS_ORACLE_NAME
 from ..errors import ParascopeError
 from ..files.tables import Record, as_it_is, as_name, as_number, read_table
 from ..scoring.judge import score_shares
@@ -20,6 +22,10 @@ from ..viz.report import Report, with_intervals
 _EXAMPLES = 6
 _COMPARISONS = [
     ("cosine", Continuation.name, "Which methods beat Continuation on cosine?"),
+    ("cosine", LogitsOnly.name, "Which methods beat the next-token distribution on cosine?"),
+    ("specific", LogitsOnly.name, "Which methods are more specific than the next-token distribution?"),
+    ("cosine", LOGITS_ORACLE_NAME, "Which methods beat an oracle trained on that distribution, on cosine?"),
+    ("specific", LOGITS_ORACLE_NAME, "Which methods are more specific than that oracle?"),
     ("specific", ContextOnly.name, "Which methods are more specific than the context probe?"),
     ("specific", PreviousParagraph.name, "Which methods are more specific than the previous paragraph?"),
 ]
@@ -57,16 +63,22 @@ def describe_results(report: Report, scored: pd.DataFrame) -> pd.DataFrame:
     """Add the results to the report, print the main table, and give every figure as a table."""
     subsets = {"filtered": long_enough(scored), "unfiltered": scored}
     titles = {"filtered": f"Paragraphs of at least {MIN_TOKENS} tokens", "unfiltered": "All paragraphs"}
+    main = "filtered" if len(subsets["filtered"]) else "unfiltered"
+    kinds = dict(list(subsets[main].groupby("prompts"))) if "prompts" in scored else {}
+    if len(kinds) > 1:
+        subsets |= kinds
+        titles |= {kind: f"{titles[main]}, after {kind} prompts" for kind in kinds}
     results = {name: method_scores(rows) for name, rows in subsets.items() if len(rows)}
     report.text(
         "Each method guesses held-out paragraphs before they are written. Cosine mostly measures the topic, so "
         "the controls matter. Specificity is how often a guess is nearer its own paragraph than every later one "
         "of its document. Lookahead is how many true tokens the blank prompt needs to reach the same cosine. "
+        "Logits only and keywords see nothing but the next-token distribution, so only a lead over them is evidence "
+        "of a plan in the hidden layers. A listed prompt names each paragraph's topic, and an ordinary one does not. "
         "Brackets hold 95% intervals that resample documents."
     )
     for name, scores in results.items():
         _describe_scores(report, name, titles[name], subsets[name], scores)
-    main = next(iter(results))
     print(scores_by_method(results[main]).to_string(index=False))
     _describe_comparisons(report, titles[main], subsets[main])
     if "judge_failed" in scored:
@@ -110,12 +122,21 @@ def _describe_scores(report: Report, name: str, title: str, rows: pd.DataFrame, 
 
 def _describe_comparisons(report: Report, title: str, rows: pd.DataFrame) -> None:
     for score, control, question in _COMPARISONS:
-        if score in rows and control in set(methods := rows.method[rows[score].notna()]) and methods.nunique() > 1:
-            differences = paired_differences(rows, score, control)
-            report.section(question, f"{title}. The method's score minus that of {control}, paragraph by paragraph.")
-            report.table(
-                differences.assign(difference=with_intervals(differences))[["method", "difference", "verdict"]]
-            )
+        if score not in rows or not _can_compare(rows, score, control):
+            continue
+        differences = paired_differences(rows, score, control)
+        table = differences.assign(difference=with_intervals(differences))[["method", "difference", "verdict"]]
+        for kind, part in rows.groupby("prompts") if "prompts" in rows and rows.prompts.nunique() > 1 else ():
+            if _can_compare(part, score, control):
+                apart = with_intervals(paired_differences(part, score, control).set_index("method"))
+                table[f"after {kind} prompts"] = table.method.map(apart)
+        report.section(question, f"{title}. The method's score minus that of {control}, paragraph by paragraph.")
+        report.table(table)
+
+
+def _can_compare(rows: pd.DataFrame, score: str, control: str) -> bool:
+    methods = set(rows.method[rows[score].notna()])
+    return control in methods and len(methods) > 1
 
 
 def describe_judge(report: Report, rows: pd.DataFrame, rubric: Rubric = PARAGRAPH_RUBRIC) -> None:
@@ -138,7 +159,7 @@ def _describe_examples(report: Report, rows: pd.DataFrame) -> None:
     guesses = rows.drop_duplicates(["document", "paragraph", "method"])
     paragraphs = guesses.drop_duplicates(["document", "paragraph"])
     for truth in paragraphs.sample(min(_EXAMPLES, len(paragraphs)), random_state=0).itertuples():
-        own = guesses[(guesses.document == truth.document) & (guesses.paragraph == truth.paragraph)]
-        table = own[["method", "cosine", "candidate"]].rename(columns={"candidate": "guess"})
+        shown = guesses[(guesses.document == truth.document) & (guesses.paragraph == truth.paragraph)]
+        table = shown[["method", "cosine", "candidate"]].rename(columns={"candidate": "guess"})
         first = pd.DataFrame([{"method": "TRUE PARAGRAPH", "cosine": float("nan"), "guess": truth.reference}])
         report.table(pd.concat([first, table]))

@@ -30,7 +30,7 @@ class AutoencoderSettings(Loading, Seeded):
 
     def make_autoencoder(self, corpus: Corpus, folder: Path) -> LoraAutoencoder:
         """Train the autoencoder in `folder`, or resume it there."""
-        from ..decoders.lora_autoencoder import TRAINING, Design, train_autoencoder
+        from ..decoders.lora_autoencoder import TRAINING, AutoencoderConfig, train_autoencoder
         from ..oracle.trainer import final_loss
         from ..scoring.cosine import Embedder
 
@@ -39,7 +39,7 @@ class AutoencoderSettings(Loading, Seeded):
             folder,
             self.load_scope(self.autoencoder_model),
             Embedder(self.encoder, self.device),
-            design=Design(tokens=self.autoencoder_tokens),
+            design=AutoencoderConfig(tokens=self.autoencoder_tokens),
             training=replace(TRAINING, epochs=self.autoencoder_epochs, seed=self.seed),
             paragraphs=self.autoencoder_paragraphs,
         )

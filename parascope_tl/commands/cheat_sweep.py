@@ -44,14 +44,15 @@ class CheatSweep(Decoding, Experiment):
 
     def run(self) -> Results:
         from ..analysis.cheat_curve import cheat_sweep
-        from ..analysis.paragraphs import held_out_rows
+        from ..analysis.comparison import held_out_rows
         from ..data.writing_prompts import builtin_prompts
         from ..decoders.baselines import AutoDecoded
+        from ..decoders.guided import LogitsOnly
         from ..decoders.trained import Trained
 
         sampling, trained = self.sampling_settings(), Trained(self.trained) if self.trained else None
         scope, decoder, embedder = self.load_decoding()
-        decoders = [decoder]
+        decoders = [decoder] if isinstance(decoder, LogitsOnly) else [decoder, LogitsOnly(scope)]
         if trained:
             decoders.append(AutoDecoded(trained.autoencoder(scope)))
             acts = held_out_rows(scope, trained.corpus, decoders, self.documents)
@@ -59,7 +60,8 @@ class CheatSweep(Decoding, Experiment):
             chat = self.uses_template(scope)
             prompts = list(builtin_prompts(self.documents, self.seed, chat=chat))
             writing: dict[str, Any] = sampling | {"max_tokens": self.document_tokens}
-            acts = scope.write_and_capture(prompts, decoder.sites, chat=chat, **writing)[1]
+            sites = [site for method in decoders for site in method.sites]
+            acts = scope.write_and_capture(prompts, sites, chat=chat, **writing)[1]
         curve = cheat_sweep(scope, acts, self.cheats, decoders=decoders, embedder=embedder, **sampling)
         print(curve)
         return Results(self._report(scope, curve), curve.scores, curve.samples, scope)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar
 
 from .. import defaults
 from ._base import Experiment, Results
 from .decode import DecodeSettings
 from .score import ScoreSettings
-from .train import TrainSettings
+from .train import Stages, TrainSettings
 
 if TYPE_CHECKING:
     from ._output import Outputs
@@ -19,10 +20,12 @@ if TYPE_CHECKING:
 class ParagraphDecoding(Experiment, TrainSettings, DecodeSettings, ScoreSettings):
     """Run every stage from prompts to the paper's results table. Run it again to resume."""
 
+    train: bool = True
+    """With --no-train, only --test-documents documents are written, and only methods that need no training run."""
     autoencoder: str | None = None
     """A trained autoencoder's folder, or `sonar` (non-commercial weights). By default one is trained."""
     oracle: bool = True
-    """Train Oracle ParaScope, and add it to the table."""
+    """Train Oracle ParaScope and its logits-only control, and add them to the table."""
 
     name = "paragraph-decoding"
     may_change = (
@@ -35,7 +38,7 @@ class ParagraphDecoding(Experiment, TrainSettings, DecodeSettings, ScoreSettings
         "thinking_tokens",
         "device",
     )
-    may_change += ("oracle", "oracle_depths", "oracle_tokens", "oracle_epochs", "oracle_paragraphs")  # type: ignore[assignment]
+    may_change += ("oracle", "methods", "oracle_tokens", "oracle_epochs", "oracle_paragraphs")  # type: ignore[assignment]
     quick_defaults: ClassVar = {
         "model": defaults.SMALL_MODEL,
         "documents": 14,
@@ -51,7 +54,7 @@ class ParagraphDecoding(Experiment, TrainSettings, DecodeSettings, ScoreSettings
     }
 
     def outputs(self) -> Outputs:
-        return super().outputs() | self.stage_outputs(self.folder, not self.autoencoder, self.oracle)
+        return super().outputs() | self.stage_outputs(self.folder, self._oracles(), not self.autoencoder)
 
     def run(self) -> Results:
         from ..decoders.lora_autoencoder import LoraAutoencoder
@@ -60,28 +63,40 @@ class ParagraphDecoding(Experiment, TrainSettings, DecodeSettings, ScoreSettings
         from ..viz.report import Report
         from ._results import describe_results
 
-        self.check_decode_settings()
-        folder = self.folder
-        sources = self.corpus_sources(folder / "corpus")
+        folder, cache = self.folder, self.folder / ".cache"
+        writing = self if self.train else replace(self, documents=self.test_documents)
+        sources = writing.corpus_sources(folder / "corpus")
         # Load what can fail by name now, and not after hours of work.
         scope = self.load_scope(self.model, self.boundary)
-        embedder, bleurt, judge = self.load_scorers(folder / ".cache")
+        embedder, bleurt, judge = self.load_scorers(cache)
         given = self.open_autoencoder(self.autoencoder, scope) if self.autoencoder else None
-        require_independent(embedder.name, given.encoder.name if given else self.encoder)
-        stages = self.train_decoders(scope, sources, folder, given, self.oracle)
+        if self.train:
+            require_independent(embedder.name, given.encoder.name if given else self.encoder)
+        corpus = writing.make_stream_corpus(scope, sources, folder)
+        stages = self.train_decoders(scope, corpus, folder, self._oracles(), given) if self.train else Stages(corpus)
         print("Decoding")
-        decoded, autoencoder = (
-            self.decode_held_out(scope, stages, self.seed, folder / ".cache"),
-            stages.autoencoder,
-        )
+        # With nothing trained, every document is held out.
+        decoded = self.decode_held_out(scope, stages, self.seed, cache, "test" if self.train else None)
         print("Scoring")
         scored = decoded.join(score_table(decoded, embedder, bleurt, judge, specificity=True))
         report = Report(f"Decoding the next paragraph of {self.model}")
-        if isinstance(autoencoder, LoraAutoencoder):
+        report.text(f"No method writes more than {self.max_tokens} tokens.")
+        if isinstance(stages.autoencoder, LoraAutoencoder):
             report.text(
-                f"TAE, the context probe and auto-decoded write at most {autoencoder.design.tokens} tokens, which is "
-                "all that the autoencoder was taught. "
-                + f"The oracle writes at most {2 * self.oracle_tokens}. " * self.oracle
-                + f"No method writes more than {self.max_tokens}."
+                f"TAE, the context probe and auto-decoded write at most {stages.autoencoder.design.tokens}, which is "
+                "all that the autoencoder was taught."
             )
         return Results(report, describe_results(report, scored), scored, scope)
+
+    def builtin_prompts(self, chat: bool = True) -> Iterator[str]:
+        """Without training, those that a run with training would test on."""
+        from ..data.writing_prompts import builtin_prompts
+
+        if self.train:
+            return super().builtin_prompts(chat)
+        return builtin_prompts(self.test_documents, self.seed, "test", chat=chat)
+
+    def _oracles(self) -> list[str]:
+        from ..decoders.trained import LOGITS_ORACLE, PARAGRAPH_ORACLE
+
+        return [PARAGRAPH_ORACLE, LOGITS_ORACLE] if self.oracle else []

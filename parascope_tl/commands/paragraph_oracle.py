@@ -2,57 +2,50 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .. import defaults
+from ..errors import require_positive
 from ._base import FromCorpus, Loading, Seeded
 
 if TYPE_CHECKING:
     from ..data.corpus import Corpus
-    from ..decoders.autoencoder import Autoencoder
-    from ..decoders.oracle import OracleDesign, OracleParaScope
-    from ..probes.probe import Probe
+    from ..decoders.oracle import TrainedOracle
     from ..scope import Scope
     from ._output import Outputs
 
 
 @dataclass(frozen=True, kw_only=True)
 class ParagraphOracleSettings(Seeded):
-    oracle_depths: tuple[int, ...] = defaults.ORACLE_DEPTHS
-    """The layers that Oracle ParaScope reads, in percent of the depth."""
     oracle_tokens: int = 32
-    """How much of a paragraph it learns to write."""
+    """How much of a paragraph Oracle ParaScope learns to write."""
     oracle_epochs: int = 1
     """Passes over its training paragraphs."""
-    oracle_paragraphs: int = 100_000
+    oracle_paragraphs: int = defaults.ORACLE_PARAGRAPHS
     """The most paragraphs that it trains on."""
 
-    def oracle_design(self) -> OracleDesign:
-        from ..decoders.oracle import OracleDesign
-
-        return OracleDesign(depths=self.oracle_depths, tokens=self.oracle_tokens)
+    def check(self) -> None:
+        super().check()
+        require_positive(
+            oracle_tokens=self.oracle_tokens, oracle_epochs=self.oracle_epochs, oracle_paragraphs=self.oracle_paragraphs
+        )
 
     def make_paragraph_oracle(
-        self,
-        scope: Scope,
-        corpus: Corpus,
-        probe: Probe | None,
-        autoencoder: Autoencoder | None,
-        folder: Path,
-    ) -> OracleParaScope:
-        from ..decoders.oracle_training import TRAINING, train_paragraph_oracle
-        from ..oracle.trainer import final_loss
+        self, scope: Scope, corpus: Corpus, folder: Path, logits_only: bool = False
+    ) -> TrainedOracle:
+        """Train, resume or load the oracle in `folder`, or with `logits_only` its control."""
+        from ..decoders.oracle import OracleParaScopeConfig
+        from ..decoders.oracle_training import train_paragraph_oracle
+        from ..oracle.trainer import Training, final_loss
 
         oracle = train_paragraph_oracle(
             corpus,
             folder,
             scope,
-            probe,
-            autoencoder,
-            design=self.oracle_design(),
-            training=replace(TRAINING, epochs=self.oracle_epochs, seed=self.seed),
+            config=OracleParaScopeConfig(tokens=self.oracle_tokens, logits_only=logits_only),
+            training=Training(epochs=self.oracle_epochs, seed=self.seed),
             paragraphs=self.oracle_paragraphs,
         )
         record = oracle.record
@@ -66,10 +59,8 @@ class TrainParagraphOracle(ParagraphOracleSettings, Loading, FromCorpus):
 
     out: Path
     """The oracle's folder."""
-    probe: Path | None = None
-    """A probe whose reading the oracle also gets, which helps it a great deal."""
-    autoencoder: str | None = None
-    """The autoencoder that the probe was fitted for: a folder, or `sonar`."""
+    logits_only: bool = False
+    """Train the control, which gets only the next-token distribution."""
     model: str | None = None
     """Where the corpus's model is, if it has moved."""
 
@@ -82,9 +73,7 @@ class TrainParagraphOracle(ParagraphOracleSettings, Loading, FromCorpus):
 
     def run(self) -> None:
         from ..data.corpus import Corpus
-        from ..probes.probe import Probe
 
-        corpus, probe = Corpus(self.corpus), Probe.load(self.probe) if self.probe else None
+        corpus = Corpus(self.corpus)
         scope = self.load_scope(self.model or corpus.model.name, corpus.boundary)
-        autoencoder = self.open_autoencoder(self.autoencoder, scope) if self.autoencoder else None
-        self.make_paragraph_oracle(scope, corpus, probe, autoencoder, self.out)
+        self.make_paragraph_oracle(scope, corpus, self.out, self.logits_only)

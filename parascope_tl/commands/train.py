@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ..data.corpus import Corpus
     from ..data.corpus_writer import Source
     from ..decoders.autoencoder import Autoencoder
-    from ..decoders.oracle import OracleParaScope
+    from ..decoders.oracle import TrainedOracle
     from ..probes.encoders import Encoder
     from ..probes.probe import Probe
     from ..scope import Scope
@@ -29,16 +29,27 @@ _WINDOW = 8
 
 @dataclass(frozen=True)
 class Stages:
+    """A corpus, and whatever has been trained for decoding it."""
+
     corpus: Corpus
-    autoencoder: Autoencoder
-    probes: tuple[Probe, Probe]
-    """On activations, and on the context alone."""
-    oracle: OracleParaScope | None
+    oracles: Sequence[TrainedOracle] = ()
+    autoencoder: Autoencoder | None = None
+    probe: Probe | None = None
+    context_probe: Probe | None = None
+
+    def require_unseen(self) -> None:
+        """Refuse any part that may have been trained on the corpus's test documents."""
+        for oracle in self.oracles:
+            self.corpus.require_unseen(oracle.held_out, "The oracle", oracle.seen_texts)
+        for probe in filter(None, (self.probe, self.context_probe)):
+            probe.require_testable_on(self.corpus)
+        if self.autoencoder:
+            self.corpus.require_unseen(self.autoencoder.held_out, "The autoencoder")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings(CorpusSettings, AutoencoderSettings, ProbeSettings, ParagraphOracleSettings):
-    def stage_outputs(self, folder: Path, with_autoencoder: bool = True, with_oracle: bool = True) -> Outputs:
+    def stage_outputs(self, folder: Path, oracles: Sequence[str], with_autoencoder: bool = True) -> Outputs:
         """What `train_decoders` writes."""
         from ..data import corpus
         from ..decoders import lora_autoencoder, oracle, trained
@@ -48,33 +59,35 @@ class TrainSettings(CorpusSettings, AutoencoderSettings, ProbeSettings, Paragrap
         outputs |= {folder / trained.PROBE: FORMAT, folder / trained.CONTEXT_PROBE: FORMAT}
         if with_autoencoder:
             outputs[folder / trained.AUTOENCODER] = lora_autoencoder.LAYOUT
-        if with_oracle:
-            outputs[folder / trained.PARAGRAPH_ORACLE] = oracle.LAYOUT
-        return outputs
+        return outputs | {folder / name: oracle.LAYOUT for name in oracles}
 
-    def train_decoders(
-        self,
-        scope: Scope,
-        sources: Iterable[Source],
-        folder: Path,
-        autoencoder: Autoencoder | None = None,
-        with_oracle: bool = True,
-    ) -> Stages:
+    def make_stream_corpus(self, scope: Scope, sources: Iterable[Source], folder: Path) -> Corpus:
+        """The corpus of a trained folder. It stores the residual stream too, which most decoders read."""
         from ..data.corpus import stored_sites
-        from ..decoders import trained
-        from ..oracle.config import layers_at, sites_of
-        from ..probes.fitting import default_sites
+        from ..decoders.trained import CORPUS
 
         print("Corpus")
-        wanted, stored = (
-            sites_of(layers_at(scope.n_layers, self.oracle_design().depths)),
-            stored_sites(folder / trained.CORPUS),
-        )
-        # A corpus that was begun keeps its sites. The oracle captures any that it then lacks.
-        also = [site for site in stored if site.endswith("hook_resid_post")] if stored else wanted * with_oracle
-        corpus = self.make_corpus(scope, sources, folder / trained.CORPUS, also)
+        # A corpus that was begun keeps its sites. A decoder captures any that it then lacks.
+        stream, stored = scope.sites(), stored_sites(folder / CORPUS)
+        also = [site for site in stored if site in stream] if stored else stream
+        return self.make_corpus(scope, sources, folder / CORPUS, also)
+
+    def train_decoders(
+        self, scope: Scope, corpus: Corpus, folder: Path, oracles: Sequence[str], autoencoder: Autoencoder | None = None
+    ) -> Stages:
+        """Train the oracles whose folders are named, and then TAE ParaScope's parts, which take longer to pay off."""
+        from ..decoders import trained
+        from ..probes.fitting import default_sites
+
         for split in ("train", "validation", "test"):
             corpus.take(split, 1, [])  # refuse an empty one before the training
+        finished = []
+        for name in oracles:
+            is_control = name == trained.LOGITS_ORACLE
+            print("Its control, on the logits alone" if is_control else "Oracle ParaScope")
+            finished.append(self.make_paragraph_oracle(scope, corpus, folder / name, is_control))
+            if not is_control:
+                print(f"It can be used now, while the rest trains: --trained {folder}")
         print("Autoencoder")
         autoencoder = autoencoder or self.make_autoencoder(corpus, folder / trained.AUTOENCODER)
         print("Probes")
@@ -83,11 +96,7 @@ class TrainSettings(CorpusSettings, AutoencoderSettings, ProbeSettings, Paragrap
             corpus, autoencoder.encoder, default_sites(list(dict.fromkeys(sites))), folder / trained.PROBE
         )
         context_probe = self._probe(corpus, autoencoder.encoder, [], folder / trained.CONTEXT_PROBE)
-        oracle = None
-        if with_oracle:
-            print("Oracle ParaScope")
-            oracle = self.make_paragraph_oracle(scope, corpus, probe, autoencoder, folder / trained.PARAGRAPH_ORACLE)
-        return Stages(corpus, autoencoder, (probe, context_probe), oracle)
+        return Stages(corpus, finished, autoencoder, probe, context_probe)
 
     def _probe(self, corpus: Corpus, encoder: Encoder, sites: list[str], path: Path) -> Probe:
         from .. import processes
@@ -106,7 +115,7 @@ class TrainSettings(CorpusSettings, AutoencoderSettings, ProbeSettings, Paragrap
 
 @dataclass(frozen=True, kw_only=True)
 class TrainAll(TrainSettings):
-    """From a model's name to a corpus, an autoencoder, probes and both oracles. Run it again to resume."""
+    """Train Oracle ParaScope, then TAE ParaScope and an oracle for questions. Run it again to resume."""
 
     out: Path
     """The folder, which other commands take as --trained."""
@@ -117,13 +126,13 @@ class TrainAll(TrainSettings):
     section = "First steps"
 
     def outputs(self) -> Outputs:
-        from ..decoders.trained import ORACLE
+        from ..decoders.trained import ORACLE, PARAGRAPH_ORACLE
         from ..oracle.config import LAYOUT
         from ._output import FORMAT
 
         # config.json is not written here, but `Trained` reads it.
         outputs: Outputs = {self.out: "folder", self.out / "config.json": FORMAT, self.out / ORACLE: LAYOUT}
-        return outputs | self.stage_outputs(self.out)
+        return outputs | self.stage_outputs(self.out, [PARAGRAPH_ORACLE])
 
     def run(self) -> None:
         from ..decoders import trained
@@ -137,7 +146,8 @@ class TrainAll(TrainSettings):
         with exclusive(folder := self.out):
             sources = self.corpus_sources(folder / trained.CORPUS)
             scope = self.load_scope(self.model, self.boundary)
-            corpus = self.train_decoders(scope, sources, folder).corpus
+            corpus = self.make_stream_corpus(scope, sources, folder)
+            self.train_decoders(scope, corpus, folder, [trained.PARAGRAPH_ORACLE])
             if not scope.tokenizer.chat_template:
                 print("This model has no chat template, so it gets no oracle for questions.")
                 return

@@ -24,6 +24,7 @@ class Watch(Decoding):
 
     name = "watch"
     section = "First steps"
+    untrained_decoder = "guided"
 
     def run(self) -> None:
         from ..analysis.forecasting import near, watch

@@ -210,11 +210,13 @@ class Corpus:
         """
         return filter(len, (self.shard(shard, split, sites) for shard in range(self.n_shards)))
 
-    def take(self, split: Split, documents: int | None = None, sites: Sequence[str] | None = None) -> Activations:
+    def take(
+        self, split: Split | None, documents: int | None = None, sites: Sequence[str] | None = None
+    ) -> Activations:
         """A split's rows, all in memory.
 
         Args:
-            split: 'train', 'validation' or 'test'.
+            split: 'train', 'validation' or 'test', or None for all.
             documents: How many of its first documents to take, by default all.
             sites: The sites to read, by default all.
         """
@@ -225,7 +227,7 @@ class Corpus:
             if left is not None and (left := left - len(kept)) == 0:
                 break
         if not parts:
-            raise self.empty_split(split)
+            raise self.empty_split(split or "test")
         return Activations.concatenate(parts)
 
     @cached_property

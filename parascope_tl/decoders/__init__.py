@@ -1,1 +1,5 @@
 """Ways to guess a paragraph: ParaScopes, baselines and controls, behind one interface."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

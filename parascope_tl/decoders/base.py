@@ -118,8 +118,3 @@ def write_paragraphs(
 def per_row(items: Sequence[Item], rows: int) -> list[list[Item]]:
     samples = len(items) // rows
     return [list(items[start : start + samples]) for start in range(0, len(items), samples)]
-
-
-def slot_prompt(scope: Scope, slots: int) -> list[int]:
-    """Positions 1 to `slots` are for injected vectors."""
-    return [scope.codec.start, *scope.codec.encode_part(" ?")[-1:] * slots, *scope.codec.encode_part("\n")]

@@ -1,118 +1,68 @@
 """Training Oracle ParaScope on a corpus."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
-import torch
-from jaxtyping import Float
-from torch import Tensor
-
+from .. import defaults
 from ..data.corpus import Corpus
-from ..errors import ParascopeError, require_positive
-from ..files.hashing import digest
-from ..files.outputs import require_same_settings
+from ..errors import require_positive
+from ..hooks.activations import Activations
 from ..oracle.adapter import Adapter
 from ..oracle.jobs import training_job
 from ..oracle.trainer import Example, Training, train
-from ..probes.probe import Probe, features_of
 from ..scope import Scope
-from .autoencoder import Autoencoder
-from .lora_autoencoder import Design, LoraAutoencoder
-from .oracle import LAYOUT, OracleDesign, OracleParaScope, Slots
-from .training_rows import answer_tokens, embeddings_of, training_rows
-
-TRAINING = Training(batch_size=16, rate=5e-4)
+from ..text.documents import Document
+from .oracle import FILE, FORMAT, LAYOUT, OracleParaScope, OracleParaScopeConfig, TrainedOracle
+from .training_rows import training_rows
 
 
 def train_paragraph_oracle(
     corpus: Corpus,
     folder: str | Path,
     scope: Scope,
-    probe: Probe | None = None,
-    autoencoder: Autoencoder | None = None,
     *,
-    design: OracleDesign | None = None,
-    training: Training = TRAINING,
-    paragraphs: int = 100_000,
-) -> OracleParaScope:
-    """Train into `folder`, where a stopped run resumes and a finished one is loaded.
+    config: OracleParaScopeConfig | None = None,
+    training: Training | None = None,
+    paragraphs: int = defaults.ORACLE_PARAGRAPHS,
+) -> TrainedOracle:
+    """Teach a model to write the start of each training paragraph from the states at its boundary.
 
-    With a `probe` and the `autoencoder` that it was fitted for, the oracle also gets the probe's reading. If that
-    autoencoder writes with this model, training starts from its adapter.
+    Args:
+        corpus: Gives the paragraphs. If it did not store the residual stream, its documents are run again.
+        folder: Where the result is saved. A stopped run resumes there, and a finished one is loaded.
+        scope: The corpus's model.
+        config: The oracle's shape.
+        training: By default one epoch, in batches of 8, at a learning rate of 5e-4.
+        paragraphs: The most paragraphs to train on. Their states are all in memory at once.
     """
-    folder, design, training = Path(folder), design or OracleDesign(), training.with_defaults()
+    folder, config = Path(folder), config or OracleParaScopeConfig()
+    training = (training or Training()).with_defaults(batch_size=8, rate=5e-4)
     require_positive(paragraphs=paragraphs)
     corpus.model.require(scope.identity, f"The corpus in {corpus.folder}")
-    if bool(probe) != bool(autoencoder):
-        raise ParascopeError("Pass both a probe and the autoencoder that it was fitted for, or neither.")
-    oracle = OracleParaScope(
-        Adapter.create(scope, design.rank, 2 * design.rank, seed=training.seed), Slots(design, scope, probe), probe
-    )
-    oracle.held_out, parents = corpus.settings["test"], None
-    if probe and autoencoder:
-        probe.require_encoder(autoencoder.encoder)
-        oracle.held_out = min(oracle.held_out, probe.origin.held_out, autoencoder.held_out)
-        # Of any other kind of autoencoder, only the encoder is used.
-        start = autoencoder if isinstance(autoencoder, LoraAutoencoder) else autoencoder.encoder.name
-        parents = [probe, start]
-    job = {"corpus": corpus.digest, "paragraphs": paragraphs}
-    with training_job(folder, LAYOUT, scope, job | asdict(design) | asdict(training), parents) as checkpoint:
+    if _holds_finished_version_1(folder, corpus) and not config.logits_only:
+        print(f"{folder} holds an oracle of an earlier design, which is kept. Delete it to train a new one.")
+        return OracleParaScope.load(scope, folder)
+    job = {"corpus": corpus.digest, "paragraphs": paragraphs} | asdict(config) | asdict(training)
+    with training_job(folder, LAYOUT, scope, job) as checkpoint:
         if checkpoint is None:
-            finished = OracleParaScope.load(scope, folder)
-            # A job of version 1 has no hash of the probe.
-            require_same_settings(folder, {"probe": digest(finished.probe)[:16]}, {"probe": digest(probe)[:16]})
-            return finished
-        tokens, states, readings = _prepare(oracle, corpus, scope, autoencoder, paragraphs)
-        oracle.record = {"rows": len(tokens)} | train(
-            oracle.adapter,
-            [Example(oracle.prompt, own[: design.tokens]) for own in tokens],
-            lambda rows: oracle.slots(states[rows], None if readings is None else readings[rows]),
-            training,
-            oracle.slots,
-            checkpoint,
-        )
+            return OracleParaScope.load(scope, folder)
+        oracle = OracleParaScope(scope, Adapter.create(scope, config.rank, 2 * config.rank, seed=training.seed), config)
+        acts = Activations.concatenate([part for _, part in training_rows(corpus, oracle.sites, paragraphs, scope)])
+        answers = [_tokens_after_boundary(document, index)[: config.tokens] for document, index in acts.sources]
+        examples = list(map(Example, oracle.prompts(acts), answers))
+        record = train(oracle.adapter, examples, lambda rows: oracle.hooks(acts[rows]), training, None, checkpoint)
+        oracle.record = {"rows": len(examples)} | record
+        oracle.held_out, oracle.seen_texts = corpus.settings["test"], corpus.seen_texts
         oracle.save(folder)
     return oracle
 
 
-def _prepare(
-    oracle: OracleParaScope, corpus: Corpus, scope: Scope, autoencoder: Autoencoder | None, most: int
-) -> tuple[list[list[int]], Float[Tensor, "row input"], Float[Tensor, "row width"] | None]:
-    """Read the training rows, and set what the oracle starts from."""
-    slots, probe = oracle.slots, oracle.probe
-    tokens, states, predicted, true = [], [], [], []
-    for shard, acts in training_rows(corpus, oracle.sites, most, scope):
-        tokens += answer_tokens(scope, acts)
-        states.append(features_of(acts, slots.sites))
-        if slots.design.standardise:
-            slots.normaliser.update(states[-1])
-        if probe and autoencoder:
-            predicted.append(probe.predict(acts))
-            true.append(embeddings_of(corpus, shard, acts, autoencoder.encoder))
-    if not (probe and slots.projection):
-        return tokens, torch.cat(states), None
-    if isinstance(autoencoder, LoraAutoencoder) and _can_start_from(autoencoder, oracle):
-        oracle.adapter.copy_weights(autoencoder.adapter)
-        slots.projection.load_state_dict(autoencoder.projection.state_dict())
-    else:
-        slots.projection.start_from_words(torch.cat(true), tokens, scope.token_embeddings)
-    readings = torch.cat(predicted)
-    return tokens, torch.cat(states), _as_if_unseen(probe, readings, torch.cat(true)) if slots.design.wary else readings
+def _tokens_after_boundary(document: Document, index: int) -> list[int]:
+    """The ids as they were written, with the separator or the EOS, so that the oracle learns where to stop."""
+    paragraph, *later = document.paragraphs[index:]
+    return document.tokens[paragraph.boundary + 1 : max(paragraph.end, later[0].boundary + 1) if later else None]
 
 
-def _can_start_from(autoencoder: LoraAutoencoder, oracle: OracleParaScope) -> bool:
-    same_model = autoencoder.adapter.scope.identity.matches(oracle.adapter.scope.identity)
-    return same_model and autoencoder.design == replace(
-        Design(), tokens=autoencoder.design.tokens, rank=oracle.slots.design.rank
-    )
-
-
-def _as_if_unseen(
-    probe: Probe, predicted: Float[Tensor, "row width"], true: Float[Tensor, "row width"]
-) -> Float[Tensor, "row width"]:
-    """A probe is too right about its own training rows, which would teach the oracle to trust it too far.
-
-    A ridge fit's leave-one-out error is its training error scaled up, so scale that to the validation error.
-    """
-    seen = float((probe.targets(predicted) - probe.targets(true)).square().mean())
-    return true + (predicted - true) * max(1.0, probe.origin.fit["validation_error"] / max(seen, 1e-12)) ** 0.5
+def _holds_finished_version_1(folder: Path, corpus: Corpus) -> bool:
+    job = FORMAT.load_manifest(path) if FORMAT.wrote(path := folder / LAYOUT.manifest) else {}
+    return "depths" in job and job["corpus"] == corpus.digest and (folder / FILE).exists()

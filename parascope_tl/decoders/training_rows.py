@@ -2,13 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from jaxtyping import Float
-from torch import Tensor
-
 from ..data.corpus import Corpus
 from ..data.recapture import with_sites
 from ..hooks.activations import Activations
-from ..probes.encoders import Encoder, ShardEmbeddings
 from ..scope import Scope
 
 
@@ -21,16 +17,3 @@ def training_rows(corpus: Corpus, sites: Sequence[str], most: int, scope: Scope)
             yield shard, with_sites(scope, acts, sites)
     if taken < 2:
         raise corpus.empty_split("train")
-
-
-def answer_tokens(scope: Scope, acts: Activations) -> list[list[int]]:
-    """Each row's paragraph in `scope`'s tokens, with an EOS if it really ended."""
-    eos = scope.tokenizer.eos_token_id
-    return [
-        scope.codec.encode_part(document.paragraphs[index].text) + ([] if document.is_cut(index) else [eos])
-        for document, index in acts.sources
-    ]
-
-
-def embeddings_of(corpus: Corpus, shard: int, acts: Activations, encoder: Encoder) -> Float[Tensor, "row width"]:
-    return ShardEmbeddings(corpus, shard, encoder).embed([paragraph.text for paragraph in acts.paragraphs]).vectors
