@@ -278,8 +278,8 @@ class _Study:
     def answers(self, variant: Variant, oracle: Oracle, with_control: bool) -> Tables:
         names = {ORACLE: variant.name, SHUFFLED: f"{variant.name}, shuffled"}
         for eval_set in self._trained_sets(variant.window) if variant.order else self._eval_sets:
-            # Training is judged by yes/no answers, as in the write-up.
-            eval_set = replace(eval_set, formats=("yes/no",)) if variant.trained else eval_set
+            # Each is judged by what it is for: a trained oracle by yes/no answers, an untrained one by candidates.
+            eval_set = replace(eval_set, formats=("yes/no",) if variant.trained else eval_set.formats[:1])
             ask = partial(oracle_answers, oracle, eval_set, self.vectors, with_control)
             table = self._cache.table([oracle, eval_set, with_control], ask)
             yield table.assign(method=table.method.map(names))

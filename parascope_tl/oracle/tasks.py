@@ -126,13 +126,27 @@ class Task:
         return sorted({item.label for item in self.train + self.test})
 
     def training_rows(self, rng: random.Random) -> list[Item]:
+        """The training items, shuffled.
+
+        Args:
+            rng: Draws the order.
+        """
         return rng.sample(self.train, len(self.train))
 
     def rng(self, seed: int) -> random.Random:
+        """A generator whose draws do not depend on which other tasks are loaded.
+
+        Args:
+            seed: The run's seed.
+        """
         return random.Random(f"{seed} {self.name}")
 
     def templates(self, item: Item) -> Sequence[str]:
-        """The paraphrases of the question about an item."""
+        """The paraphrases of the question about an item.
+
+        Args:
+            item: One of the task's items.
+        """
         if item.question:
             return [item.question]
         kind = "answered" if self._is_yes_no else "labelled"
@@ -150,11 +164,24 @@ class Task:
         return self.fill(wording()["open"].get(self.name.casefold(), wording()["generic"]["open"]), items[0], "")
 
     def question(self, template: str, item: Item, asked: str) -> tuple[str, bool]:
-        """The question whether the label is `asked`, and its answer."""
+        """The question whether the label is `asked`, and its answer.
+
+        Args:
+            template: One of `templates(item)`.
+            item: The item that is asked about.
+            asked: A label.
+        """
         is_yes = asked == item.label if asks_label(template) else _ANSWERS.get(item.label, False)
         return self.fill(template, item, asked), is_yes
 
     def fill(self, template: str, item: Item, label: str) -> str:
+        """A template with its words put in.
+
+        Args:
+            template: It may hold `{label}`, `{Label}`, `{argument}` and `{task}`.
+            item: Gives the argument.
+            label: The label to name.
+        """
         words = {"label": label, "Label": label.title(), "argument": item.argument, "task": self.name.replace("_", " ")}
         return re.sub(r"\{(label|Label|argument|task)\}", lambda match: words[match[1]], template)
 

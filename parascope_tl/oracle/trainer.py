@@ -73,7 +73,12 @@ class Training:
             raise ParascopeError(f"warm_up must be from 0 to 1 and clip above 0, not {self.warm_up} and {self.clip}.")
 
     def with_defaults(self, *, batch_size: int = 16, rate: float = 5e-4) -> Self:
-        """A copy in which the settings that were left open have these values."""
+        """A copy in which the settings that were left open have these values.
+
+        Args:
+            batch_size: The default batch size.
+            rate: The default learning rate.
+        """
         return replace(self, batch_size=self.batch_size or batch_size, rate=self.rate or rate)
 
 
