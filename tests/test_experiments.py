@@ -360,6 +360,22 @@ def test_a_topic_that_the_model_does_not_turn_to_is_asked_for_alone(llama, monke
     assert "did not turn to 'jazz'" in caplog.text
 
 
+def test_a_scrub_of_chosen_heads_moves_those_alone(llama, embedder):
+    def texts(**chosen):
+        scrub = pt.layer_scrub(
+            llama, [SHORT_PAIR], embedder=embedder, samples=4, max_tokens=6, temperature=1.0, **chosen
+        )
+        return list(scrub.samples.text)
+
+    whole = texts(sites="hook_attn_out")
+    assert texts(sites="attn.hook_z", heads=list(range(llama.model.cfg.n_heads))) == whole
+    assert texts(sites="attn.hook_z", heads=[0]) != whole
+    with pytest.raises(pt.ParascopeError, match="no head axis"):
+        texts(heads=[0])
+    with pytest.raises(pt.ParascopeError, match="its own sites"):
+        texts(sites="attn.hook_z", decoder=pt.Continuation(llama))
+
+
 def scrub_of(lower, upper, samples=12, noise=0.0, seed=0, step=1):
     """From the mean cosines with the lower and the upper donor's paragraph at each depth."""
     depth = np.arange(0, len(lower), step).repeat(samples)

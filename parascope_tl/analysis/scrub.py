@@ -13,7 +13,7 @@ from ..decoders.base import Decoder
 from ..decoders.continuation import Continuation
 from ..errors import ParascopeError
 from ..hooks.activations import Activations
-from ..hooks.hook_points import require_layer
+from ..hooks.hook_points import Sites, require_layer
 from ..scope import Scope
 from ..scoring.cosine import Embedder
 from ..scoring.statistics import rise_interval, summarise
@@ -166,6 +166,8 @@ def layer_scrub(
     scope: Scope,
     pairs: Sequence[TopicPair | tuple[str, str]] = (TopicPair(),),
     *,
+    sites: Sites = None,
+    heads: int | Sequence[int] | None = None,
     decoder: Decoder | None = None,
     embedder: Embedder | None = None,
     step: int = 1,
@@ -181,7 +183,9 @@ def layer_scrub(
     Args:
         scope: The model.
         pairs: Each is two topics, or a `TopicPair`.
-        decoder: What turns a hybrid into text. By default it is `Continuation`.
+        sites: The hook points to mix and transplant, such as "hook_mlp_out". By default it is the residual stream.
+        heads: Transplant only these heads of each layer, at sites with a head axis such as "attn.hook_z".
+        decoder: What turns a hybrid into text, in place of `Continuation`. The sites are then those that it reads.
         embedder: What scores the texts.
         step: Visit every n-th depth.
         reference_tokens: The longest true paragraph.
@@ -191,7 +195,9 @@ def layer_scrub(
     settings = {"samples": 12, "max_tokens": 32, **settings}
     Sampling.of(**settings)  # refuse a bad setting before any work
     topics = as_pairs(pairs)
-    decoder = decoder or Continuation(scope)
+    if decoder and (sites or heads is not None):
+        raise ParascopeError("A decoder has its own sites. Pass `sites` and `heads` to it, or pass no decoder.")
+    decoder = decoder or Continuation(scope, sites=sites, heads=heads)
     if not decoder.sites or step < 1:
         raise ParascopeError("A scrub needs a decoder that reads activations, and a step of 1 or more.")
     depths = sorted({depth_of(site) for site in decoder.sites})

@@ -33,6 +33,10 @@ class LayerScrub(Experiment):
     """The longest true paragraph, in tokens."""
     mode: Literal["states", "sublayers"] = "states"
     """Mix residual states, or attention and MLP outputs."""
+    sites: tuple[str, ...] = ()
+    """Hook points or patterns to mix, in place of those of --mode, such as hook_mlp_out or attn.hook_z."""
+    heads: tuple[int, ...] = ()
+    """Transplant only these heads of each layer. The sites need a head axis."""
     slots: int = 1
     """How many blank positions get the donor."""
     step: int = 1
@@ -63,7 +67,9 @@ class LayerScrub(Experiment):
         scrub = layer_scrub(
             scope,
             pairs or [TopicPair()],
-            decoder=Continuation(scope, mode=self.mode, slots=self.slots),
+            decoder=Continuation(
+                scope, mode=self.mode, sites=self.sites or None, heads=self.heads or None, slots=self.slots
+            ),
             embedder=Embedder(self.embedder, self.device),
             step=self.step,
             reference_tokens=self.reference_tokens,
