@@ -205,7 +205,7 @@ def compare_layers(
     study = _Study(scope, tasks, budget or Budget(), Path(folder), seed, _layers_read(variants, scope.n_layers))
     questions = {one: [*study.questions(one, drill or Drill(window=4)), *also] for one in variants if one.trained}
     shared = study.shared([question for asked in questions.values() for question in asked])
-    described, answers, oracles = [], list[pd.DataFrame](), list[Oracle]()
+    described, answers, layer_sets = [], list[pd.DataFrame](), []
     for variant in variants:
         layers = variant.layers or [best_single_layer(study.vectors, study.trained, study.probe_texts, seed)]
         if variant.trained:
@@ -228,11 +228,10 @@ def compare_layers(
         is_first = variant == next(other for other in variants if other.trained == variant.trained)
         answers += study.answers(variant, oracle, with_control=is_first)
         described.append({"oracle": variant.name} | _describe(oracle))
-        oracles = oracles or [oracle]
-    answers += study.baselines([row["tested on layers"] for row in described])
-    table = pd.DataFrame(described)
-    table["tested on layers"] = [" ".join(map(str, layers)) for layers in table["tested on layers"]]
-    return LayerStudy(study.evaluation(answers), table, study.drops(oracles[0]))
+        layer_sets.append(oracle.layers)
+        if variant == variants[0]:
+            drops = study.drops(oracle)
+    return LayerStudy(study.evaluation([*answers, *study.baselines(layer_sets)]), pd.DataFrame(described), drops)
 
 
 def _layers_read(variants: Sequence[Variant], n_layers: int) -> set[int]:
@@ -319,7 +318,7 @@ class _Study:
 def _describe(oracle: Oracle) -> dict[str, Any]:
     record = oracle.config.record
     return {
-        "tested on layers": oracle.layers,
+        "tested on layers": " ".join(map(str, oracle.layers)),
         "examples": sum(record["examples"].values()),
         "texts": len(record.get("texts", ())),
         "final loss": final_loss(record) if oracle.adapter else None,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import tyro
 
@@ -14,7 +14,6 @@ from .oracle_train import OracleModel
 
 if TYPE_CHECKING:
     from ..oracle.asking import Oracle
-    from ..text.sampling import SamplingOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +78,7 @@ class OracleAsk(UsingOracle):
         inputs = [as_user_turn(codec, text) if self.chat else codec.encode(text) for text in self.text]
         end = -turn_ending_length(codec) if self.chat else 0
         acts = oracle.target.capture(inputs, oracle.sites, at=list(range(end - self.last, end)))
-        writing: SamplingOptions = {"max_tokens": self.max_tokens, "seed": self.seed}
+        writing: dict[str, Any] = {"max_tokens": self.max_tokens, "seed": self.seed}
         if self.candidates:
             table = oracle.probabilities(acts, self.question, self.candidates).reset_index(allow_duplicates=True)
         elif self.samples > 1:

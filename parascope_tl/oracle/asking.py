@@ -241,7 +241,7 @@ class Oracle:
         return table.assign(answer=[reply.text.strip() for reply in replies])
 
     @shows_sampling(samples=8, temperature=1.0, max_tokens=_ANSWER_TOKENS)
-    def confidence(
+    def confidence(  # type: ignore[misc]
         self,
         acts: Readable,
         paraphrases: str | Sequence[str],
@@ -249,7 +249,7 @@ class Oracle:
         *,
         layer: int | None = None,
         hooks: Sequence[Hook] = (),
-        **settings: Unpack[SamplingOptions],  # type: ignore[misc]
+        **settings: Unpack[SamplingOptions],
     ) -> pd.DataFrame:
         """How far sampled answers agree.
 
@@ -264,8 +264,8 @@ class Oracle:
         Returns:
             Each row's commonest `answer`, and the share of samples and of paraphrases that give it.
         """
-        settings = SamplingOptions(samples=samples, temperature=1.0) | settings
-        table = self.ask_all(acts, paraphrases, layer=layer, hooks=hooks, **settings)
+        sampling: dict[str, Any] = {"samples": samples, "temperature": 1.0, **settings}
+        table = self.ask_all(acts, paraphrases, layer=layer, hooks=hooks, **sampling)
         table["plain"] = table.answer.map(lambda text: " ".join(re.findall(r"\w+", text.casefold())))
         rows = []
         for _, answers in table.groupby("row"):
