@@ -12,6 +12,7 @@ from reference import vectors
 from transformers import AutoModelForCausalLM
 
 import parascope_tl as pt
+from parascope_tl.analysis.comparison import standard_decoders
 from parascope_tl.data.recapture import with_sites
 from parascope_tl.decoders.lora_autoencoder import train_autoencoder
 from parascope_tl.files import hashing
@@ -175,3 +176,14 @@ def test_work_is_never_used_again_under_a_function(folder_of, tmp_path):
     assert len(pt.write_corpus(scope, [("A", "One.")], tmp_path).shard(0)) == 1
     with pytest.raises(pt.ParascopeError, match="whose code cannot be compared"):
         pt.write_corpus(scope, [("A", "One.")], tmp_path)
+
+
+def test_every_standard_decoder_has_a_key_of_its_own_that_decoding_leaves_alone(asker, trained):
+    context_probe = pt.Probe.load(trained.folder / "context-probe.safetensors")
+    parts = trained.probe, context_probe, trained.autoencoder(asker)
+    decoders = standard_decoders(asker, *parts, oracles=[trained.paragraph_oracle(asker)])
+    keys = {decoder.name: hashing.known_digest(decoder) for decoder in decoders}
+    assert len(set(keys.values()) - {None}) == len(decoders), keys
+    for decoder in decoders:
+        decoder.decode(trained.corpus.take("test", 2), max_tokens=1)
+    assert {decoder.name: hashing.known_digest(decoder) for decoder in decoders} == keys
