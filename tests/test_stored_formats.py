@@ -81,20 +81,35 @@ def test_a_finished_training_run_is_recognised_and_another_model_is_not(model, f
         train_autoencoder(pt.Corpus("corpus"), "autoencoder", other, pt.Embedder("encoder", "cpu"))
 
 
-def test_a_checkpoint_resumes(model):
+@pytest.mark.parametrize("folder", [Path(), Path("version-2")])
+def test_a_checkpoint_resumes(model, folder):
     examples, steps = [Example([5, 6, 7 + n], [9, n + 10]) for n in range(5)], []
-    training, path = Training(batch_size=2, rate=1e-2, epochs=2), Path("checkpoint.safetensors")
+    training, path = Training(batch_size=2, rate=1e-2, epochs=2), folder / "checkpoint.safetensors"
     losses = train(Adapter.create(model, 1, 2), examples, lambda rows: steps.append(rows) or [], training, None, path)[
         "losses"
     ]
     assert len(steps) == 2
-    assert losses == pytest.approx(EXPECTED["losses"], abs=1e-3)
+    assert losses == pytest.approx(json.loads((folder / "expected.json").read_text())["losses"], abs=1e-3)
 
 
-def test_a_run_folder_and_a_cache_entry(model):
+@pytest.mark.parametrize("run", ["run", "version-2/run"])
+def test_a_run_folder_and_a_cache_entry(model, run):
     assert Cache("cache").get(["key"]) == "value"
-    Path("run/results.csv").touch()
-    flags = ["layer-scrub", "--quick", "--model", "model", "--embedder", "encoder", "--out", "run", "--max-tokens", "2"]
+    Path(run, "results.csv").touch()
+    flags = [
+        "layer-scrub",
+        "--quick",
+        "--model",
+        "model",
+        "--embedder",
+        "encoder",
+        "--dtype",
+        "float32",
+        "--out",
+        run,
+        "--max-tokens",
+        "2",
+    ]
     with pytest.raises(SystemExit, match=r"settings: samples is 1 there and 2 here\."):
         main([*flags, "--samples", "2"])
     main([*flags, "--samples", "1"])
@@ -137,3 +152,35 @@ def test_a_newer_version_is_refused(model, name, load):
         save_file(load_file(FIXTURES / name), name, {"manifest": json.dumps(manifest)})
     with pytest.raises(pt.ParascopeError, match=r"version 99.*Upgrade parascope-tl"):
         load(model)
+
+
+@pytest.fixture
+def expected(model):
+    """What the files of version 2 gave when they were written."""
+    return json.loads(Path("version-2/expected.json").read_text())
+
+
+def test_activations_and_the_corpus_of_version_2(model, expected):
+    acts, corpus = pt.Activations.load("version-2/activations.safetensors"), pt.Corpus("version-2/corpus")
+    documents, steer = list(corpus.documents()), pt.Add("blocks.0.hook_resid_post", None, torch.ones(32))
+    assert (acts.model.checksum, acts.model.fingerprint) == (model.identity.checksum, model.identity.fingerprint)
+    assert_close(acts.values, model.capture(documents[:1], hooks=[steer]).values)
+    assert_close(
+        pt.Activations.concatenate(list(corpus.shards())).values, model.capture(documents, corpus.sites).values
+    )
+    assert list(map(corpus.split_of, documents)) == expected["splits"]
+    texts = [(document.prompt, document.text) for document in documents]
+    again = pt.write_corpus(model, texts, corpus.folder, test=0.3, validation=0.3, shard_size=4)
+    assert again.manifest == corpus.manifest
+
+
+def test_the_decoders_and_oracles_of_version_2(model, expected):
+    corpus, probe = pt.Corpus("version-2/corpus"), pt.Probe.load("version-2/probe.safetensors")
+    acts = model.capture(next(corpus.documents()), model.sites() + corpus.sites)
+    assert_close(probe.predict(acts)[0], torch.tensor(expected["probe"]))
+    design, encoder = AutoencoderConfig(tokens=6, rank=1, slots=2), pt.Embedder("encoder", "cpu")
+    finished = train_autoencoder(corpus, "version-2/autoencoder", model, encoder, design=design)
+    assert pt.TAE(probe, finished).decode(acts, temperature=0) == expected["tae"]
+    oracle = OracleParaScope.load(model, "version-2/paragraph-oracle")
+    assert oracle.decode(acts, temperature=0) == expected["paragraph oracle"]
+    assert_close(pt.Oracle.load(model, "version-2/oracle").p_yes(acts, "Is it?"), torch.tensor(expected["p_yes"]))
