@@ -14,6 +14,7 @@ import parascope_tl as pt
 from parascope_tl import commands
 from parascope_tl.cli import main
 from parascope_tl.data.writing_prompts import builtin_prompts
+from parascope_tl.viz.views import without_escapes
 
 ROOT = Path(__file__).parent.parent
 OUTPUTS = {"config.json", "results.csv", "samples.jsonl", "report.html"}
@@ -37,10 +38,13 @@ def test_the_scrub_script_takes_pairs_from_flags_and_a_file(flags, tmp_path, mon
     assert (options["samples"], options["max_tokens"]) == (12, 16)  # a flag beats --quick, even at its default
 
 
-def test_the_demo(flags, tmp_path):
+def test_the_demo(flags, tmp_path, capsys):
     main(["demo", *flags])
     assert {path.name for path in (tmp_path / "out").iterdir()} >= OUTPUTS | {"scrub.png", "cosine.png"}
-    assert list(pd.read_csv(tmp_path / "out/results.csv").method) == ["continuation", "first token only", "blind"]
+    assert list(pd.read_csv(tmp_path / "out/results.csv").method)[:3] == ["guided", "continuation", "logits only"]
+    printed, first = capsys.readouterr().out, pd.read_json(tmp_path / "out/samples.jsonl", lines=True).iloc[0]
+    assert printed.index("  guessed ") < printed.index("How close") < printed.index("Which language")
+    assert printed.split("  guessed ")[1].split()[0] == without_escapes(first.candidate).split()[0]
 
 
 def test_a_folder_with_other_results_or_a_live_run_is_refused(flags, tmp_path):
@@ -59,6 +63,7 @@ def test_a_folder_with_other_results_or_a_live_run_is_refused(flags, tmp_path):
 PARSE_EVERY_COMMAND = """
 import contextlib, sys
 from parascope_tl.data.writing_prompts import builtin_prompts
+from parascope_tl.viz.views import without_escapes
 from parascope_tl.cli import find_commands, main
 main(["--help"])
 for name in find_commands():
