@@ -132,15 +132,16 @@ class TrainAll(TrainSettings):
 
         # config.json is not written here, but `Trained` reads it.
         outputs: Outputs = {self.out: "folder", self.out / "config.json": FORMAT, self.out / ORACLE: LAYOUT}
+        outputs[self.out / ORACLE / ".cache"] = "folder"
         return outputs | self.stage_outputs(self.out, [PARAGRAPH_ORACLE])
 
     def run(self) -> None:
         from ..decoders import trained
         from ..files.outputs import exclusive
-        from ..oracle.questions import Drill, training_questions
+        from ..oracle.questions import Drill, training_questions, written_questions
         from ..oracle.sources import BUILTIN, load_instructions, load_tasks
         from ..oracle.trainer import Training
-        from ..oracle.training import train_oracle
+        from ..oracle.training import default_injection, train_oracle
 
         require_positive(question_texts=self.question_texts)
         with exclusive(folder := self.out):
@@ -153,17 +154,24 @@ class TrainAll(TrainSettings):
                 return
             print("Oracle for questions")
             # The model's own writing is more varied than the generated passages.
-            passages = [own.text for own in corpus.take("train", -(-self.question_texts // 2), []).documents.values()]
+            passages = [doc.text for doc in corpus.take("train", -(-self.question_texts // 2), []).documents.values()]
             instructions = load_instructions(BUILTIN, self.question_texts) if scope.codec.takes_system_prompt else []
+            out, drill = folder / trained.ORACLE, Drill(window=_WINDOW)
+            is_own_layer = default_injection(out) == "own-layer"
             questions = training_questions(
                 scope.codec,
                 load_tasks(),
                 passages,
                 instructions,
                 texts=self.question_texts,
-                drill=Drill(window=_WINDOW),
+                drill=drill,
+                varied=is_own_layer,
                 seed=self.seed,
             )
-            training = Training(seed=self.seed)
-            train_oracle(scope, questions, folder / trained.ORACLE, layers=min(6, scope.n_layers), training=training)
+            if is_own_layer:
+                questions += written_questions(
+                    scope, self.question_texts, drill=drill, seed=self.seed, cache=out / ".cache"
+                )
+            layers = None if is_own_layer else min(6, scope.n_layers)
+            train_oracle(scope, questions, out, layers=layers, training=Training(seed=self.seed))
         print(f"Done. Open it with pt.Trained({str(folder)!r}), or give it to a command as --trained.")
