@@ -81,7 +81,7 @@ def candidate_scores(
     prompts = [with_opening(scope.codec, prompt, opening) for prompt in prompts]
     encode = cache(lambda context: _encode_answers(scope, context, texts))
     totals, step = [], max(1, _CHUNK_ROWS // len(texts))
-    for start in tqdm(range(0, len(prompts), step), desc="scoring answers", **bar_options(True)):
+    for start in tqdm(range(0, len(prompts), step), desc="scoring answers", **bar_options(len(prompts) > step)):
         chunk = range(start, min(start + step, len(prompts)))
         rows = [row for row in chunk for _ in texts]
         answers = [answer for row in chunk for answer in encode(tuple(prompts[row][-_CONTEXT_TOKENS:]))]
