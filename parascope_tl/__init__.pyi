@@ -1,4 +1,6 @@
 from .analysis.forecasting import watch as watch
+from .analysis.patching import activation_patching as activation_patching
+from .analysis.patching import logit_difference as logit_difference
 from .analysis.scrub import layer_scrub as layer_scrub
 from .data.corpus import Corpus as Corpus
 from .data.corpus_writer import write_corpus as write_corpus

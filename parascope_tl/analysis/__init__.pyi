@@ -15,6 +15,9 @@ from .oracle_layers import compare_layers as compare_layers
 from .oracle_layers import standard_variants as standard_variants
 from .outline import Outlines as Outlines
 from .outline import outline_study as outline_study
+from .patching import Patching as Patching
+from .patching import activation_patching as activation_patching
+from .patching import logit_difference as logit_difference
 from .probe_weights import plot_norms as plot_norms
 from .probe_weights import weight_norms as weight_norms
 from .results import method_scores as method_scores

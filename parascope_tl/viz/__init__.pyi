@@ -1,6 +1,7 @@
 from .plots import cumulative_bars as cumulative_bars
 from .plots import curves as curves
 from .plots import dots as dots
+from .plots import heatmap as heatmap
 from .plots import violins as violins
 from .report import Report as Report
 from .views import View as View

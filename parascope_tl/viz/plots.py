@@ -21,6 +21,7 @@ Ax = Axes | Sequence[Axes] | np.ndarray | None
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
 
 _LEGEND_POINTS = 8
+_MOST_TICKS = 32
 _GUIDE: dict[str, Any] = {"color": "grey", "linestyle": "--", "linewidth": 1}
 _LITERAL: Any = {"text.parse_math": False}  # a dollar sign in a label starts no formula
 
@@ -189,6 +190,34 @@ def cumulative_bars(shares: pd.DataFrame, *, ax: Ax = None) -> Figure:
         axes.set(title=dimension, xlim=(0, 1), xlabel="share of applicable verdicts")
         axes.legend(fontsize=_LEGEND_POINTS, frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
         axes.yaxis.set_inverted(True)
+    return figure
+
+
+@rc_context(_LITERAL)
+def heatmap(table: pd.DataFrame, y: str, x: str, value: str, panel: str, label: str, *, ax: Ax = None) -> Figure:
+    """Draw a grid of values, blue above zero and red below, on one scale for all panels.
+
+    Args:
+        table: A row for each cell.
+        y: The column whose values each get a row.
+        x: The column whose values each get a column.
+        value: The column that gives the colour.
+        panel: The column whose values each get a panel.
+        label: The label of the colour bar.
+        ax: Axes to draw on, one for each panel. By default a new figure is made.
+    """
+    figure, grid = _panels(ax, table[panel].nunique(), height=max(4.4, 1.4 + 0.16 * table[y].nunique()))
+    limit = table[value].abs().max() or 1
+    for axes, (title, part) in zip(grid, table.groupby(panel, sort=False), strict=True):
+        cells = part.pivot_table(value, y, x).reindex(columns=part[x].unique())
+        image = axes.imshow(cells, cmap="RdBu", vmin=-limit, vmax=limit, aspect="auto")
+        names, step = list(map(str, cells.columns)), -(-len(cells.columns) // _MOST_TICKS)
+        turn = 90 if max(map(len, names)) > 2 else 0
+        axes.set_xticks(range(0, len(names), step), names[::step], rotation=turn, parse_math=False)
+        axes.set_yticks(range(len(cells)), map(str, cells.index))
+        axes.tick_params(labelsize=_LEGEND_POINTS)
+        axes.set(title=str(title), xlabel=x, ylabel=y)
+        axes.figure.colorbar(image, ax=axes, label=label)
     return figure
 
 
