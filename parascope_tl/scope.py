@@ -107,7 +107,7 @@ class Scope:
             trust_remote_code: Let the model run code of its own.
         """
         rule, placement = as_rule(boundary), (pick_device(device), loading.as_dtype(dtype), device_map)
-        source = {"revision": revision, "trust_remote_code": trust_remote_code}
+        source: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
         model, tokenizer = loading.load_bridge(str(name), *placement, merge, **source)
         return cls(model, tokenizer=tokenizer, boundary=rule, fast=fast, thinking=thinking, date=date)
 

@@ -1,7 +1,10 @@
+import inspect
+import os
 import re
 import shlex
 from pathlib import Path
 
+import api_page
 import nbformat
 import pytest
 import tyro
@@ -56,3 +59,23 @@ def test_every_link_in_the_manual_leads_somewhere():
             assert path.exists(), (name, target)
             headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE) if anchor else [""]
             assert anchor in [re.sub(r"[^\w -]", "", own).lower().replace(" ", "-") for own in headings], (name, anchor)
+
+
+def test_the_api_page_is_made_from_the_docstrings():
+    path = ROOT / "docs" / "api.md"
+    if os.environ.get("REWRITE_DOCS"):
+        path.write_text(api_page.page(), encoding="utf-8")
+    assert path.read_text(encoding="utf-8") == api_page.page()
+
+
+def test_the_api_names_every_argument_and_hides_no_option():
+    public = {name: value for _, name, value in api_page.exports()}
+    classes = {name: value for name, value in public.items() if inspect.isclass(value)}
+    public |= {f"{name}.{member}": target for name, cls in classes.items() for member, target in api_page.members(cls)}
+    del public["SamplingOptions"]
+    assert [name for name, value in public.items() if not value.__doc__ or value.__doc__.startswith(f"{name}(")] == []
+    assert {name: missing for name, value in public.items() if (missing := api_page.undocumented(value))} == {}
+    keywords = {
+        name: [p for p in api_page.parameters(value) or () if p.kind is p.VAR_KEYWORD] for name, value in public.items()
+    }
+    assert [name for name, found in keywords.items() if found] == []

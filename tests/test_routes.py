@@ -302,3 +302,12 @@ def test_a_private_name_that_is_gone_leads_to_the_reference_route(folder_of, lla
     scope = pt.Scope(llama.model, tokenizer=llama.tokenizer)
     assert scope.explain().endswith("because a library no longer has _renamed.")
     assert scope.generate([[5, 6], [7]], hooks=[pt.Patch(SITE, -1, V)], max_tokens=4) == expected
+
+
+@pytest.mark.parametrize("change", [scale_attention, wrap_forward])
+def test_work_is_not_reused_after_a_setting_or_a_module_has_changed(folder_of, change, tmp_path):
+    scope = pt.Scope.load(folder_of("llama"))
+    pt.write_corpus(scope, ["The sea"], tmp_path, max_tokens=3)
+    change(scope.model, scope.model.original_model.model.layers)
+    with pytest.raises(pt.ParascopeError, match="cannot be compared"):
+        pt.write_corpus(scope, ["The sea"], tmp_path, max_tokens=3)

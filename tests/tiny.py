@@ -127,6 +127,15 @@ MORE_FAMILIES = {
     "qwen3_5": (hf.Qwen3_5TextConfig, DELTA_NET),
     "qwen3_5_moe": (hf.Qwen3_5MoeTextConfig, DELTA_NET | SHARED_EXPERT | {"head_dim": 16}),
     "lfm2": (hf.Lfm2Config, {"num_key_value_heads": 2, "intermediate_size": 48, "full_attn_idxs": [1]}),
+    "falcon_h1": (
+        hf.FalconH1Config,
+        GROUPED | {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 8},
+    ),
+    "jamba": (
+        hf.JambaConfig,
+        {"num_key_value_heads": 2, "intermediate_size": 48, "num_experts": 4, "mamba_d_state": 4}
+        | {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    ),
     "mamba": (hf.MambaConfig, {"state_size": 4}),
     "gemma3_multimodal": ((hf.Gemma3Config, hf.Gemma3TextConfig), FAMILIES["gemma3"][1], SEES | {"image_size": 64}),
     "gemma4_multimodal": (

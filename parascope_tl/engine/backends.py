@@ -35,7 +35,7 @@ def call_transformers(
     model: Any, tokens: Tokens, mask: Mask | CustomMask, positions: Tokens, cache: AnyCache, columns: Tensor | None
 ) -> Logits:
     """Logits of these columns, or of all."""
-    name = _cache_argument(type(model))
+    name = _cache_argument(type(model).forward)
     # A model with no attention takes a mask for its new tokens only.
     if name == "cache_params" and isinstance(mask, Tensor) and mask.ndim == 2:
         mask = mask[:, -tokens.shape[1] :]
@@ -56,8 +56,8 @@ def call_transformers(
 
 
 @cache
-def _cache_argument(model_class: Any) -> str:
-    return "cache_params" if "cache_params" in inspect.signature(model_class.forward).parameters else "past_key_values"
+def _cache_argument(forward: Callable[..., Any]) -> str:
+    return "cache_params" if "cache_params" in inspect.signature(forward).parameters else "past_key_values"
 
 
 class Backend(ABC):

@@ -152,7 +152,8 @@ class RunningBatch:
     def admit(self, executor: Executor, samples: Sequence[Sample]) -> None:
         """Prefill the samples beside those that are running, and draw a token for each."""
         rows = defaultdict[Hashable, Row](list)
-        for member in (*samples, *(sample.contrast for sample in samples if sample.contrast)):
+        members: Row = [*samples, *(sample.contrast for sample in samples if sample.contrast)]
+        for member in members:
             same = (executor.edit_groups[member.sequence], *member.prompt, *member.tokens) if self._regroups else member
             rows[same].append(member)
         if not (first := len(self._rows)):
@@ -255,7 +256,8 @@ class RunningBatch:
         samples = [member for member in row_of if isinstance(member, Sample)]
         drawn_from = torch.tensor([(row_of[sample], row_of[sample.contrast or sample]) for sample in samples])
         quantiles = torch.tensor([sample.next_quantiles(1)[0] for sample in samples])
-        tokens, log_probs = self._sampler(logits, *drawn_from.T.to(logits.device), quantiles.to(logits.device))
+        main, contrasts = drawn_from.T.to(logits.device)
+        tokens, log_probs = self._sampler(logits, main, contrasts, quantiles.to(logits.device))
         floats = [0.0] * len(samples) if log_probs is None else log_probs.tolist()
         for sample, token, log_prob in zip(samples, tokens.tolist(), floats, strict=True):
             sample.push(token, log_prob)

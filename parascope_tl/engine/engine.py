@@ -81,13 +81,14 @@ class Engine:
         return self.backend.embedding().dtype
 
     def active_hooks(self) -> list[Any]:
-        """The interventions and biases that are on the model, then the hooks of which nothing is known."""
+        """The interventions and biases that are on the model, then a function for each change that is not data."""
         with self._turn():
+            self._refresh()
             edits = dict.fromkeys(hook.intervention for hook in self._positioned if isinstance(hook, EditHook))
-            if private.missing(self.backend.root):
-                return [*edits, private.missing]
-            others = foreign_hooks(self._walk(), self._positioned.values())
-            return [*edits, *(bias.source for bias in self._biases), *(hook for _, hook in others)]
+            others = [hook for _, hook in foreign_hooks(self._modules, set(self._positioned.values()))]
+            if self._changed_setting or self._foreign_code or private.missing(self.backend.root):
+                others.append(self.backend.forward)
+            return [*edits, *(bias.source for bias in self._biases), *others]
 
     @contextmanager
     def hooked(self, hooks: Sequence[Hook], describe: Callable[[list[list[int]]], Sequences]) -> Iterator[None]:
@@ -206,7 +207,7 @@ class Engine:
         """Forget what was found out about the model whenever one of its modules, tensors or settings has changed."""
         if private.missing(self.backend.root):
             return
-        config, self._modules = self.backend.config, self._walk()
+        config, self._modules = self.backend.config, private.walk([self.model, self.backend.root])
         snapshot = Snapshot(self._modules, [self.model.cfg, *([config, config.get_text_config()] if config else [])])
         if self._snapshot is not None and snapshot == self._snapshot:
             return
@@ -220,9 +221,6 @@ class Engine:
             name for (owner, name), first in self._first_settings.items() if settings.get((owner, name), first) != first
         )
         self._changed_setting = next(changed, None)
-
-    def _walk(self) -> list[nn.Module]:
-        return private.walk([self.model, self.backend.root])
 
     def _name_points(self) -> None:
         self.points.rename({**self.model.hook_dict, **self._custom_points})

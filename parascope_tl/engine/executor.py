@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..errors import ParascopeError
 from ..hardware import is_out_of_memory
 from ..hooks import positions
-from ..hooks.attaching import CurrentPass, PositionedHook
+from ..hooks.attaching import CurrentPass, EditHook, KeyBias, PositionedHook
 from ..hooks.positions import NEVER, NO_TOKENS, Sequences, TokenIndices, TokenMap
 from . import masks
 from .backends import AnyCache, Backend, Logits, Mask, Tokens, call_transformers
@@ -98,7 +98,7 @@ class Executor:
         self.route, self.sequences, self.unbridged, self.device = route, situation.sequences, unbridged, device
         self.holding = running_pass.holding
         self._backend, self._biases = backend, situation.biases
-        self._edits = [*situation.edits, *situation.biases]
+        self._edits: list[EditHook | KeyBias] = [*situation.edits, *situation.biases]
         self._bridged_hooks = route.bridged_hooks if unbridged else list(situation.positioned)
         self._keeps_all_logits = any("unembed" in hook.site for hook in situation.positioned)
         self._first_edits = torch.full((len(self.sequences),), NEVER)
@@ -174,13 +174,14 @@ class Executor:
         return logits.clone() if self.route.rows_are_watched else logits  # a plain hook may have kept the tensor
 
     def key_bias(self, owners: Int[Tensor, "batch key"], keys: Int[Tensor, "batch key"]) -> Tensor | None:
-        return sum(bias.of_keys(self.sequences, owners, keys) for bias in self._biases) if self._biases else None  # type: ignore[return-value]
+        """What later tokens' attention scores gain for these positions of these sequences, on the device."""
+        biases = [bias.of_keys(self.sequences, owners, keys) for bias in self._biases]
+        return torch.stack(biases).sum(dim=0).to(self.device) if biases else None
 
     def _custom_mask(self, visible: Tensor, queries: Tensor, keys: Tensor, owners: Tensor) -> Any:
-        parts = (visible, queries, keys, self.key_bias(owners, keys))
-        return masks.custom_mask(
-            self._backend.root, *(None if part is None else part.to(self.device) for part in parts)
-        )  # type: ignore[arg-type]
+        bias = self.key_bias(owners, keys)
+        visible, queries, keys = (tensor.to(self.device) for tensor in (visible, queries, keys))
+        return masks.custom_mask(self._backend.root, visible, queries, keys, bias)
 
     def _run(self, tokens: Tokens, mask: Any, token_map: TokenMap, cache: AnyCache, columns: Tensor | None) -> Logits:
         is_unbridged = self._is_unbridged(token_map)

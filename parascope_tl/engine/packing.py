@@ -88,7 +88,9 @@ class PackedBatch:
         positions = left_pad([tree.positions for tree in self._trees])[0].masked_fill(~self.mask, -1)
         owners = left_pad([tree.owners for tree in self._trees])[0]
         padding = (~self.mask).sum(dim=1)
-        return TokenMap(sequences, self._sequence_of[owners], positions, padding, lambda *at: self._lists[owners[at]])
+        return TokenMap(
+            sequences, self._sequence_of[owners], positions, padding, lambda *at: self._lists[int(owners[at])]
+        )
 
     def places(self, wanted: Sequence[tuple[int, int]]) -> Places:
         """Where these positions of these members are."""

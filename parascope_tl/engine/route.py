@@ -136,6 +136,8 @@ class Route:
             yield (Speedup.PADDING, *_TREES), "the model has recurrent layers"
         elif self._is_ragged() and not checks.ignores_padding:
             yield (Speedup.BATCHING, *_FREE_ROWS), "padding changes this model's results"
+        if situation.biases and self._pads_recurrent_layers() and not checks.score_sites:
+            yield [Speedup.BATCHING], "a mask that holds the bias cannot tell recurrent layers of padding"
         if self.uses(Speedup.PREFIX_TREE) and not checks.takes_trees:
             yield _TREES, "the model does not take attention masks of ours"
         if situation.device_type not in STATIC_STEP_DEVICES or not checks.can_be_graphed:
@@ -158,12 +160,20 @@ class Route:
         checks = self._checks
         if self.is_reference and checks.score_sites:
             return False
-        # Our mask cannot tell recurrent layers of padding, and is too wide for a cache that drops old keys.
-        if checks.best_cache == "model" or (checks.is_recurrent and self.uses(Speedup.PADDING) and self._is_ragged()):
+        # Our mask is too wide for a cache that drops old keys.
+        if checks.best_cache == "model" or self._pads_recurrent_layers():
             return False
         unbridged = self.uses(Speedup.UNBRIDGED)
         return all(
             checks.takes_masks(bridged) for bridged in {not unbridged, bool(self.bridged_hooks) or not unbridged}
+        )
+
+    def _pads_recurrent_layers(self) -> bool:
+        return (
+            self._checks.is_recurrent
+            and self.uses(Speedup.PADDING)
+            and self.uses(Speedup.BATCHING)
+            and self._is_ragged()
         )
 
     def _reaches(self, length: int | None) -> bool:

@@ -41,7 +41,8 @@ class Sampler:
     @classmethod
     def of(cls, settings: Sampling, guidance: Guidance | None) -> Self:
         filters = (settings.top_k, settings.top_p, settings.min_p)
-        return cls(settings.temperature, *filters, settings.log_probs, guidance and (guidance.scale, guidance.cutoff))
+        strength = (guidance.scale, guidance.cutoff) if guidance else None
+        return cls(settings.temperature, *filters, settings.log_probs, strength)
 
     def __call__(
         self, logits: Float[Tensor, "batch vocab"], rows: Draws, contrasts: Draws, quantiles: Float[Tensor, " draw"]

@@ -70,7 +70,7 @@ class StaticSteps:
         self._starts[live:] = column
         self._column.fill_(column)
         if self._key_bias is not None and key_bias is not None:
-            self._key_bias[:live] = key_bias.to(self._device)
+            self._key_bias[:live] = key_bias
         tokens, log_probs, vectors = [], [], []
         for step in quantiles.to(self._device):
             self._quantiles[:live] = step

@@ -1,1 +1,5 @@
 """Hook points, interventions, captured activations and a model's identity."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

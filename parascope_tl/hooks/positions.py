@@ -124,9 +124,10 @@ class TokenIndices:
     _moved: dict[torch.device, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     @classmethod
-    def at(cls, places: tuple[Tensor, Tensor]) -> Self:
+    def at(cls, places: Sequence[Tensor]) -> Self:
         """For reading, which needs no owners."""
-        return cls(*places, *places)
+        batch, column = places
+        return cls(batch, column, batch, column)
 
     def on(self, device: torch.device) -> tuple[Int[Tensor, " token"], Int[Tensor, " token"]]:
         """The batch rows and columns, moved once however many sites use them."""

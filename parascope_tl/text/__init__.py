@@ -1,1 +1,5 @@
 """Text and tokens: encoding in context, documents and their boundaries."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

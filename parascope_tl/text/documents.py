@@ -3,7 +3,7 @@
 import html
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import accumulate
 from typing import Any, Literal, Self
 
@@ -129,7 +129,8 @@ class Document:
             fields: What `to_dict` gave.
         """
         paragraphs = [Paragraph(**paragraph) for paragraph in fields["paragraphs"]]
-        return cls(**fields | {"paragraphs": paragraphs, "turns": [ChatTurn(**t) for t in fields.get("turns", ())]})
+        turns = [ChatTurn(**turn) for turn in fields.get("turns", ())]
+        return replace(cls(**fields), paragraphs=paragraphs, turns=turns)
 
     def _text_of(self, part: Part) -> str:
         chosen = [paragraph for paragraph in self.paragraphs if paragraph.part == part]

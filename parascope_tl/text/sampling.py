@@ -68,7 +68,6 @@ class Sampling:
 
     @classmethod
     def of(cls, stop: str | BoundaryRule | None = None, **settings: Any) -> Self:
-        """From a caller's keywords."""
         known = [setting.name for setting in fields(cls)]
         if unknown := settings.keys() - set(known):
             raise ParascopeError(f"There is no setting called {min(unknown)!r}. Use {', '.join(known)}.")

@@ -1,0 +1,11 @@
+from .activations import Activations as Activations
+from .activations import Row as Row
+from .identity import ModelIdentity as ModelIdentity
+from .interventions import Ablate as Ablate
+from .interventions import Add as Add
+from .interventions import AttentionBias as AttentionBias
+from .interventions import Guidance as Guidance
+from .interventions import Inject as Inject
+from .interventions import Intervention as Intervention
+from .interventions import Patch as Patch
+from .positions import EachToken as EachToken

@@ -1,0 +1,12 @@
+from .boundaries import BoundaryRule as BoundaryRule
+from .documents import ChatTurn as ChatTurn
+from .documents import Document as Document
+from .documents import Paragraph as Paragraph
+from .sampling import Generation as Generation
+from .sampling import Sampling as Sampling
+from .sampling import SamplingOptions as SamplingOptions
+from .selectors import Boundaries as Boundaries
+from .selectors import Matching as Matching
+from .selectors import Selector as Selector
+from .selectors import Span as Span
+from .selectors import Turn as Turn
