@@ -8,7 +8,8 @@ from reference import assert_close, random_tokens, slow, vectors
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import parascope_tl as pt
-from parascope_tl.engine import kernels, private, route
+from parascope_tl import private
+from parascope_tl.engine import kernels, route
 from parascope_tl.engine.batch import RunningBatch
 from parascope_tl.engine.executor import Executor, RunningPass
 from parascope_tl.engine.kernels import fast_kernels, grouped_attention

@@ -10,8 +10,7 @@ import transformers as hf
 from reference import assert_close, random_tokens
 
 import parascope_tl as pt
-from parascope_tl import hardware
-from parascope_tl.engine import private
+from parascope_tl import hardware, private
 from parascope_tl.oracle.adapter import Adapter
 
 (TOKENS,) = random_tokens(7)

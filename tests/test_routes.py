@@ -14,7 +14,8 @@ from reference import Reference, assert_close, random_tokens, slow, vectors
 from torch.profiler import ProfilerActivity, profile
 
 import parascope_tl as pt
-from parascope_tl.engine import engine, private
+from parascope_tl import private
+from parascope_tl.engine import engine
 
 SITE, LAST = "blocks.1.hook_resid_post", "blocks.2.hook_resid_post"
 GREEDY = {"temperature": 0.0, "ignore_eos": True}

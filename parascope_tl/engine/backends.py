@@ -15,10 +15,10 @@ from transformer_lens.hook_points import HookPoint
 from transformer_lens.model_bridge import TransformerBridge
 from transformers import GenerationConfig
 
+from .. import private
 from ..errors import ParascopeError
 from ..hooks.hook_points import STREAM
 from ..hooks.identity import is_processed
-from . import private
 from .kv_cache import KVCache, ModelCache
 from .masks import CustomMask
 from .unbridged import UnbridgedModel

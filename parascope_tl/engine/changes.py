@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from transformer_lens.hook_points import HookPoint
 
-from . import private
+from .. import private
 
 # TransformerLens wraps a user's hook in a function of `hook_points`, so only the rest of it counts.
 _LIBRARIES = (

@@ -10,10 +10,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from .. import private
 from ..errors import ParascopeError
 from ..hooks.attaching import attached
 from ..hooks.hook_points import STREAM, SUBLAYER_OUTPUTS, HookPoints
-from . import masks, private
+from . import masks
 from .backends import AdapterBackend, AnyCache, Backend, BridgeBackend, call_transformers
 from .changes import users_hooks
 from .kv_cache import KVCache, ModelCache, has_recurrent_layers

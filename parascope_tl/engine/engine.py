@@ -13,12 +13,12 @@ from jaxtyping import Bool
 from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 
+from .. import private
 from ..errors import ParascopeError
 from ..hooks.attaching import EditHook, KeyBias, PositionedHook, ScoreBiasHook, attached, to_lens_hooks
 from ..hooks.hook_points import SUBLAYER_OUTPUTS, HookPoints
 from ..hooks.interventions import Hook
 from ..hooks.positions import Sequences, TokenMap
-from . import private
 from .backends import AdapterBackend, Backend, backend_of
 from .changes import Settings, Snapshot, foreign_hooks
 from .checks import ModelChecks

@@ -15,8 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from .. import private
 from ..hardware import free_bytes
-from . import private
 
 Forwards = dict[nn.Module, Callable[..., Tensor]]
 

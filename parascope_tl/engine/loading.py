@@ -18,8 +18,8 @@ from transformers import (
 )
 from transformers.utils import cached_file, find_adapter_config_file
 
+from .. import private
 from ..errors import ParascopeError, loading
-from . import private
 from .backends import is_lens_model, require_causal
 from .changes import foreign_hooks
 from .unbridged import detached_copy

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedConfig
 
-from . import private
+from .. import private
 from .kernels import GROUPED_ATTENTION
 
 
