@@ -41,6 +41,31 @@ def tensors(module: nn.Module) -> list[Tensor | None]:
     return [*module._parameters.values(), *module._buffers.values()]
 
 
+def weight_holders(root: nn.Module) -> list[tuple[nn.Module, dict[str, Any], dict[str, Any]]]:
+    """The modules that have tensors, in the order of `modules()`, each with its parameters and its buffers."""
+    if missing(root):
+        tables = [
+            (m, dict(m.named_parameters(recurse=False)), dict(m.named_buffers(recurse=False))) for m in root.modules()
+        ]
+        return [entry for entry in tables if entry[1] or entry[2]]
+    found: dict[nn.Module, None] = {}
+    waiting: list[nn.Module | None] = [root]
+    while waiting:  # several times quicker, because it makes no names
+        if (module := waiting.pop()) is not None and module not in found:
+            found[module] = None
+            waiting += list(module._modules.values())[::-1]
+    return [(module, module._parameters, module._buffers) for module in found if module._parameters or module._buffers]
+
+
+def edit_count(tensor: Tensor) -> int:
+    """How often torch has seen it changed in place."""
+    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
+
+
+def has_processed_weights(bridge: Any) -> bool:
+    return bool(getattr(bridge, "_weights_processed", bridge.compatibility_mode))
+
+
 def hook_tables(module: nn.Module) -> list[dict[int, Callable[..., Any]]]:
     """A module's forward hooks, by torch's number for each."""
     return [table for name in _MODULE_NAMES[-2:] if (table := getattr(module, name, None))]

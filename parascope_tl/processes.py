@@ -77,9 +77,9 @@ def total(tensor: Tensor) -> Tensor:
 
 def joined(items: list[Any]) -> list[Any]:
     """Every process's items, in order. They must be what JSON holds."""
-    own = torch.frombuffer(bytearray(json.dumps(items).encode()), dtype=torch.uint8)
-    sizes = total(torch.nn.functional.one_hot(torch.tensor(rank()), count()) * len(own)).tolist()
-    parts = total(torch.cat([own if n == rank() else own.new_zeros(size) for n, size in enumerate(sizes)]))
+    mine = torch.frombuffer(bytearray(json.dumps(items).encode()), dtype=torch.uint8)
+    sizes = total(torch.nn.functional.one_hot(torch.tensor(rank()), count()) * len(mine)).tolist()
+    parts = total(torch.cat([mine if n == rank() else mine.new_zeros(size) for n, size in enumerate(sizes)]))
     return [item for part in parts.split(sizes) for item in json.loads(part.numpy().tobytes())]
 
 

@@ -129,7 +129,7 @@ class Engine:
         assert call.sequences is not None
         with self._turn(), ExitStack() as stack:
             self._calls_begun += 1
-            stack.callback(lambda: setattr(self, "_calls_ended", self._calls_ended + 1))
+            stack.callback(self._count_ended_call)
             stack.enter_context(torch.set_grad_enabled(call.gradients))
             if self.device.type == "cuda":
                 stack.enter_context(torch.cuda.device(self.device))
@@ -221,6 +221,9 @@ class Engine:
             name for (owner, name), first in self._first_settings.items() if settings.get((owner, name), first) != first
         )
         self._changed_setting = next(changed, None)
+
+    def _count_ended_call(self) -> None:
+        self._calls_ended += 1
 
     def _name_points(self) -> None:
         self.points.rename({**self.model.hook_dict, **self._custom_points})

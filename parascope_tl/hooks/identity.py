@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,6 +13,7 @@ import torch
 from accelerate.utils import align_module_device
 from torch import Tensor, nn
 
+from .. import private
 from ..errors import ParascopeError
 from ..files.hashing import digest, known_digest, tensor_hash
 
@@ -150,7 +150,7 @@ def _hash_edits(hooks: Sequence[Any]) -> str:
 def is_processed(model: Any) -> bool:
     """Whether TransformerLens has folded or centred the weights."""
     if _is_bridge(model):
-        return bool(getattr(model, "_weights_processed", False))
+        return private.has_processed_weights(model)
     writer = model.blocks[0].attn.W_O.detach().float()
     centred = writer.mean(dim=-1).abs().mean() < 1e-3 * writer.abs().mean()
     return str(model.cfg.normalization_type).endswith("Pre") or bool(centred)
@@ -164,30 +164,21 @@ def _root(model: Any) -> nn.Module:
     return model.original_model if _is_bridge(model) else model
 
 
-def _weights_of(module: nn.Module) -> Iterator[Tensor]:
+def _weights_by_module(model: Any) -> Iterator[tuple[nn.Module, list[str]]]:
     """Some biases are buffers. The other buffers follow from the configuration, or change with the input's length."""
-    biases = (buffer for name, buffer in module._buffers.items() if name.endswith("bias"))
-    return (weight for weight in chain(module._parameters.values(), biases) if weight is not None)
-
-
-def _holders(model: Any) -> list[nn.Module]:
-    """The modules with weights, in the order of `modules()`, which takes far longer because it makes names."""
-    found: dict[nn.Module, None] = {}
-    waiting: list[nn.Module | None] = [_root(model)]
-    while waiting:
-        if (module := waiting.pop()) is not None and module not in found:
-            found[module] = None
-            waiting += list(module._modules.values())[::-1]
-    return [module for module in found if module._parameters or module._buffers]
+    for module, parameters, buffers in private.weight_holders(_root(model)):
+        biases = {name: buffer for name, buffer in buffers.items() if name.endswith("bias")}
+        yield module, [name for name, weight in (parameters | biases).items() if weight is not None]
 
 
 def _spot_check(model: Any) -> _Spots:
-    weights = [weight for module in _holders(model) for weight in _weights_of(module) if not weight.is_meta]
+    weights = [getattr(module, name) for module, names in _weights_by_module(model) for name in names]
+    weights = [weight for weight in weights if not weight.is_meta]
     samples: dict[Any, list[Tensor]] = {}
     for weight in map(Tensor.detach, weights):
         sample = weight.flatten() if weight.numel() <= _SMALL else weight.take(_diagonals(weight.shape, weight.device))
         samples.setdefault((weight.device, weight.dtype), []).append(sample)
-    versions = [(weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in weights]
+    versions = [(weight.data_ptr(), private.edit_count(weight)) for weight in weights]
     return _Spots(versions, {place: tensor_hash(torch.cat(parts)) for place, parts in samples.items()})
 
 
@@ -222,11 +213,11 @@ def _read_weights(model: Any, state: _Watched, spots: _Spots) -> ModelIdentity:
 
 def _hash_weights(model: Any, dtype: torch.dtype | None) -> str:
     hashes = []
-    for module in _holders(model):
+    for module, names in _weights_by_module(model):
         with align_module_device(module):  # it brings in weights that a device map has offloaded
             hashes += [
                 tensor_hash(weight, dtype if weight.is_floating_point() else None)
-                for weight in _weights_of(module)
+                for weight in (getattr(module, name) for name in names)
                 if weight.ndim > 1 or weight.any()  # TransformerLens adds zero biases, and not in every release
             ]
     return digest(hashes)[:12]
