@@ -27,7 +27,7 @@ from .hooks.activations import Activations, Row
 from .hooks.hook_points import HookPoints, Layers, Sites
 from .hooks.identity import OPAQUE, ModelIdentity, identify, watch
 from .hooks.inputs import Inputs
-from .hooks.interventions import Guidance, Hook, Patch
+from .hooks.interventions import Guidance, Hook
 from .hooks.positions import At, Sequences, has_key_axis
 from .text import documents
 from .text.boundaries import BoundaryRule, as_rule
@@ -417,13 +417,17 @@ class Scope:
         return einops.rearrange(flat, "(row position) vocab -> row position vocab", row=len(rows))
 
     def unembed(self, states: Float[Tensor, "row d_model"]) -> Float[Tensor, "row vocab"]:
-        """The logits that the model gives if these are its final residual states.
+        """The logits that the model gives if these are its final residual states. It costs one token's pass in all.
 
         Args:
             states: A state for each row.
         """
-        patch = Patch(self.sites(layers=-1)[0], at=-1, value=states)
-        return self.logits([[self.codec.start]] * len(states), hooks=[patch])[:, 0]
+        if states.ndim != 2 or not len(states) or states.shape[1] != self.model.cfg.d_model:
+            raise ParascopeError(
+                f"The states have the shape {tuple(states.shape)}. Give rows of {self.model.cfg.d_model}."
+            )
+        call = Call(self._sequences([[self.codec.start]]), fast=self.fast)
+        return likelihood.unembed(self._engine, call, self.sites(layers=-1)[0], states)
 
     def log_probs(
         self,

@@ -29,6 +29,7 @@ def capture(scope, reference, **_):
     for row, tokens in enumerate(RAGGED):
         for site, states in reference.run(tokens, read=acts.sites)[1].items():
             assert_close(acts[site][row], states[[0, -1]])
+    assert_close(scope.unembed(acts[site][-1]), reference.run(tokens)[0][[0, -1]])
 
 
 def generation(scope, reference, **_):

@@ -93,7 +93,8 @@ def test_log_probs_and_logits_equal_the_reference(scope, reference):
         assert_close(scope.log_probs([prompt], [sample.tokens]), expected)
         assert_close(scope.logits([prompt], at=[0, -1])[0], logits[[0, len(prompt) - 1]])
     final = scope.capture(prompts, layers=-1, at=-1).values[:, 0]
-    assert_close(scope.unembed(final), scope.logits(prompts)[:, 0])
+    for one in (scope, slow(scope)):
+        assert_close(one.unembed(final), scope.logits(prompts)[:, 0])
 
 
 def test_candidates_logits_are_finer_than_bfloat16(folder_of):

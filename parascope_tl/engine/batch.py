@@ -20,7 +20,7 @@ from ..text.codec import TextStream
 from ..text.sampling import Generation, Sampling
 from .backends import AnyCache
 from .engine import Engine
-from .executor import Executor
+from .executor import Executor, Reader
 from .kv_cache import KVCache, ModelCache
 from .packing import Places
 from .route import Speedup
@@ -114,7 +114,7 @@ class LastTokens:
 
     def __init__(self, engine: Engine, sites: Sequence[str]) -> None:
         self.sites, self.vectors = list(sites), dict[str, Tensor]()
-        self.readers = [engine.reader(site, self.vectors.__setitem__) for site in sites]
+        self.readers = [Reader(site, engine.current_pass, self.vectors.__setitem__) for site in sites]
 
     def expect(self, places: Places | None) -> None:
         wanted = TokenIndices.at(places) if places else NO_TOKENS

@@ -16,6 +16,7 @@ from ..hooks.positions import TokenIndices, has_key_axis
 from ..text.boundaries import BoundaryRule
 from .batch import Sample
 from .engine import Call, Engine
+from .executor import Reader
 from .packing import PackedBatch
 from .route import Speedup
 
@@ -71,7 +72,7 @@ class _Collector:
     def __init__(self, engine: Engine, sites: Sequence[str], wanted: Sequence[Sequence[int]]) -> None:
         self._wanted, self._starts = wanted, [0, *accumulate(map(len, wanted))]
         self._keys = max(max(places, default=0) for places in wanted) + 1
-        self.readers = [engine.reader(site, self._receive) for site in sites]
+        self.readers = [Reader(site, engine.current_pass, self._receive) for site in sites]
         self.tensors: dict[str, Tensor] = {}
         self.stops_early = False
 

@@ -22,7 +22,7 @@ from ..hooks.positions import Sequences, TokenMap
 from .backends import AdapterBackend, Backend, backend_of
 from .changes import Settings, Snapshot, foreign_hooks
 from .checks import ModelChecks
-from .executor import ClearPadding, Executor, Reader, RunningPass
+from .executor import ClearPadding, Executor, RunningPass
 from .kernels import attention_for_changing_shapes, fast_kernels
 from .route import Route, Situation, Speedup
 from .static_steps import KeptSteps
@@ -61,6 +61,7 @@ class Engine:
         self.checks = ModelChecks(backend, self.points)
         self.kept_steps = KeptSteps(backend.root)
         self._running_pass = RunningPass()
+        self.current_pass = self._running_pass.ours
         self._positioned: dict[PositionedHook, int] = {}
         """Our hooks that are on the model, with torch's number for each."""
         self._biases: list[KeyBias] = []
@@ -124,8 +125,8 @@ class Engine:
             return self._begin(stack, call, ())[1]
 
     @contextmanager
-    def running(self, call: Call, readers: Sequence[Reader] = ()) -> Iterator[Executor]:
-        """Yield what runs the call's passes. Its hooks are on the model for the length of the block."""
+    def running(self, call: Call, helpers: Sequence[PositionedHook] = ()) -> Iterator[Executor]:
+        """Yield what runs the call's passes. Its hooks, then the engine's `helpers`, are on the model meanwhile."""
         assert call.sequences is not None
         with self._turn(), ExitStack() as stack:
             self._calls_begun += 1
@@ -134,7 +135,7 @@ class Engine:
             if self.device.type == "cuda":
                 stack.enter_context(torch.cuda.device(self.device))
                 stack.enter_context(attention_for_changing_shapes())
-            situation, route = self._begin(stack, call, readers)
+            situation, route = self._begin(stack, call, helpers)
             route.require_possible(len(call.sequences) * call.samples, call.batch_size)
             if self._biases and not route.bias_in_mask:
                 self._bias_scores(stack, self._biases, in_our_passes=True)
@@ -147,18 +148,15 @@ class Engine:
                 self.backend, unbridged and unbridged.model, route, situation, self._running_pass, self.device
             )
 
-    def reader(self, site: str, receive: Callable[[str, Tensor], None]) -> Reader:
-        return Reader(site, self._running_pass.ours, receive)
-
-    def _begin(self, stack: ExitStack, call: Call, readers: Sequence[Reader]) -> tuple[Situation, Route]:
+    def _begin(self, stack: ExitStack, call: Call, helpers: Sequence[PositionedHook]) -> tuple[Situation, Route]:
         self._refresh()
         if self.dtype == torch.float16:
             for site in self.points.select("hook_resid_post"):
                 self._add(stack, site, ClearPadding(site, self._running_pass.ours))
         self._attach(stack, call.hooks, contrast=False)
         self._attach(stack, call.contrast_hooks, contrast=True)
-        for reader in readers:
-            self._add(stack, reader.site, reader)
+        for helper in helpers:
+            self._add(stack, helper.site, helper)
         hooked = foreign_hooks([*self._modules, *self._custom_points.values()], set(self._positioned.values()))
         situation = Situation(
             fast=call.fast,

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from ..hooks.attaching import CurrentPass, PositionedHook
+from ..hooks.positions import TokenIndices, TokenMap
 from .engine import Call, Engine
 from .packing import PackedBatch
 
@@ -17,6 +20,27 @@ Reduce = Callable[[Float[Tensor, "place vocab"], Int[Tensor, " wanted"], Int[Ten
 def logits_at(engine: Engine, call: Call, wanted: Sequence[Sequence[int]]) -> Float[Tensor, "position vocab"]:
     """In float32 on the CPU, sequence after sequence."""
     return _at_positions(engine, call, wanted, None, lambda logits, places, _: logits[places].float().cpu())
+
+
+class _FinalStates(PositionedHook):
+    """Gives the end of the model a batch of states in place of one token's."""
+
+    def __init__(self, site: str, current_pass: CurrentPass, states: Float[Tensor, "row d_model"]) -> None:
+        super().__init__(site, current_pass)
+        self._states = states
+
+    def find(self, token_map: TokenMap) -> TokenIndices:
+        return TokenIndices.at(torch.zeros(2, 1, dtype=torch.long).unbind())
+
+    def apply(self, activation: Tensor, hook: Any, token_map: TokenMap, indices: TokenIndices) -> Tensor:
+        return self._states.to(activation).unsqueeze(1)
+
+
+def unembed(engine: Engine, call: Call, site: str, states: Float[Tensor, "row d_model"]) -> Float[Tensor, "row vocab"]:
+    """The call is one token's. Its pass ends in the model's own norm, unembedding and scaling, whatever those are."""
+    with engine.running(call, [_FinalStates(site, engine.current_pass, states)]) as executor:
+        (packed,), rows = executor.pack(executor.sequences.tokens), torch.arange(len(states))
+        return executor.prefill(packed, (rows, torch.zeros_like(rows))).float().cpu()
 
 
 def answer_log_probs(engine: Engine, call: Call, answers: Sequence[Sequence[int]]) -> Float[Tensor, " token"]:
