@@ -38,7 +38,7 @@ def _hybrids(bench: Bench) -> pt.Activations:
 
 
 def _around_a_boundary(bench: Bench) -> pt.Activations:
-    document = max(bench.written[0], key=lambda own: len(own.paragraphs))
+    document = max(bench.written[0], key=lambda written: len(written.paragraphs))
     middle = document.paragraphs[min(1, len(document.paragraphs) - 1)].boundary
     return bench.scope.capture([document.tokens[: middle + 1 + offset] for offset in range(-10, 11, 5)], at=-1)
 
@@ -56,7 +56,7 @@ def _compare(bench: Bench, job: str, make_donors: Job, samples: int, whole: bool
         lenses = {"bridge": bench.scope.model} | ({"HookedTransformer": hooked} if hooked else {})
         return {
             OURS: partial(decoder.decode, donors, samples=samples, max_tokens=tokens, progress=False, **equal),
-            **{name: partial(peers.lens_generate, own, ids, repeated, tokens, whole) for name, own in lenses.items()},
+            **{name: partial(peers.lens_generate, lens, ids, repeated, tokens, whole) for name, lens in lenses.items()},
             **peers.in_each_batch_size(bench, prompts, tokens, "paragraph" if whole else None, repeated),
         }
 

@@ -31,7 +31,7 @@ def measure(bench: Bench) -> None:
         )
     if bench.wants("regenerated"):
         acts = bench.written[1]
-        contexts = [own.tokens[: row.position + 1] for (own, _), row in zip(acts.sources, acts.rows, strict=True)]
+        contexts = [source.tokens[: row.position + 1] for (source, _), row in zip(acts.sources, acts.rows, strict=True)]
         regenerate: dict[str, Job] = {
             OURS: partial(Regenerated(scope).decode, acts, max_tokens=options.max_tokens, progress=False),
             **peers.in_each_batch_size(bench, sorted(contexts, key=len), options.max_tokens, "paragraph"),
@@ -39,7 +39,7 @@ def measure(bench: Bench) -> None:
         bench.compare(f"regenerated, {len(acts)} rows", regenerate)
     if bench.wants("capture alone"):
         # Replies alone, so that no two texts share a start.
-        replies = [own.tokens[own.prompt_length :] for own in bench.written[0]]
+        replies = [document.tokens[document.prompt_length :] for document in bench.written[0]]
         texts = [(reply * 4)[: max(1, len(reply) * (1 + n % 8) // 4)] for n, reply in enumerate(replies)]
         texts = [[n + 10, *text] for n, text in enumerate(texts)]
         capture: dict[str, Job] = {OURS: partial(scope.capture, texts, sites, at=-1, progress=False)}

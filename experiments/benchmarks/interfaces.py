@@ -42,7 +42,7 @@ def measure(bench: Bench) -> None:
     if bench.wants("start-up"):
         run = partial(subprocess.run, capture_output=True)
         flags = {"--help": ["--help"], "a wrong flag": ["corpus", "--wrong"]}
-        bench.compare("start-up", {name: partial(run, [_COMMAND, *own]) for name, own in flags.items()})
+        bench.compare("start-up", {name: partial(run, [_COMMAND, *words]) for name, words in flags.items()})
     _compare(bench, "layer-scrub", layer_scrub, [], samples=12, step=2)
     _compare(
         bench, "temporal", partial(temporal_scan, pairs=builtin_pairs()[:1]), ["--pair-count=1"], samples=32, step=2

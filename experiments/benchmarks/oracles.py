@@ -41,11 +41,11 @@ class PlainOracle:
         lora, base = Lora(), self.model.unload() if isinstance(self.model, peft.PeftModel) else self.model
         options = {"r": lora.rank, "lora_alpha": 2 * lora.rank, "lora_dropout": lora.dropout}
         self.model = peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear", **options))
-        weights = [own for own in self.model.train().parameters() if own.requires_grad]
+        weights = [weight for weight in self.model.train().parameters() if weight.requires_grad]
         optimiser, shuffled = torch.optim.AdamW(weights, 1e-5), random.Random(0).sample(questions, len(questions))
         for start in range(0, len(shuffled), _BATCH):
             batch = shuffled[start : start + _BATCH]
-            self._run(batch, [[*own.answer, self.ending] for own in batch]).loss.backward()
+            self._run(batch, [[*question.answer, self.ending] for question in batch]).loss.backward()
             torch.nn.utils.clip_grad_norm_(weights, 1.0)
             optimiser.step()
             optimiser.zero_grad()
@@ -63,11 +63,13 @@ class PlainOracle:
     def _run(self, batch: Sequence[Question], answers: Sequence[list[int]]) -> Any:
         prompter, layers, vectors = self.like.injection, self.like.layers, self._read(batch)
         rows = [
-            prompter.tokens(layers, len(own.positions), own.text) + answer
-            for own, answer in zip(batch, answers, strict=True)
+            prompter.tokens(layers, len(question.positions), question.text) + answer
+            for question, answer in zip(batch, answers, strict=True)
         ]
-        ids, mask = (own.to(self.device) for own in left_pad(rows))
-        labels = torch.tensor([[-100] * (ids.shape[1] - len(own)) + own for own in answers], device=self.device)
+        ids, mask = (tensor.to(self.device) for tensor in left_pad(rows))
+        labels = torch.tensor(
+            [[-100] * (ids.shape[1] - len(answer)) + answer for answer in answers], device=self.device
+        )
 
         def inject(module: Any, args: Any, state: Tensor) -> Tensor:
             for row, question in enumerate(batch):
@@ -87,7 +89,7 @@ class PlainOracle:
 
     @torch.no_grad()
     def _read(self, batch: Sequence[Question]) -> list[Tensor]:
-        ids, mask = (own.to(self.device) for own in left_pad([own.target for own in batch]))
+        ids, mask = (tensor.to(self.device) for tensor in left_pad([question.target for question in batch]))
         states: list[Tensor] = []
 
         def keep(module: Any, args: Any, state: Tensor) -> None:
@@ -99,8 +101,8 @@ class PlainOracle:
             for layer in self.like.layers:
                 stack.enter_context(self.blocks[layer].register_forward_hook(keep))
             self.model(input_ids=ids, attention_mask=mask, use_cache=False)
-        places = [[position - len(own.target) for position in own.positions] for own in batch]
-        return [torch.cat([state[row, own] for state in states]) for row, own in enumerate(places)]
+        places = [[position - len(question.target) for position in question.positions] for question in batch]
+        return [torch.cat([state[row, at] for state in states]) for row, at in enumerate(places)]
 
 
 def measure(bench: Bench) -> None:
@@ -112,9 +114,9 @@ def measure(bench: Bench) -> None:
         scope.codec, tasks, texts=max(1, scale * bench.options.rows // 32), drill=Drill(window=_WINDOW)
     )
 
-    def train(lessons: Sequence[Question]) -> Oracle:
+    def train(examples: Sequence[Question]) -> Oracle:
         with tempfile.TemporaryDirectory() as folder:
-            return train_oracle(scope, lessons, folder, injection="released", layers=_LAYERS)
+            return train_oracle(scope, examples, folder, injection="released", layers=_LAYERS)
 
     oracle = train(questions[:3])
     plain = PlainOracle(bench, oracle)
@@ -128,12 +130,16 @@ def measure(bench: Bench) -> None:
             f"oracle training, {len(questions)} examples", both, warm_up={OURS: partial(train, questions[:3])}
         )
     if bench.wants("oracle questions"):
-        exams = [
+        eval_sets = [
             EvalSet.of(scope.codec, task, max(2, scale * bench.options.rows // 16), formats=["yes/no"])
             for task in tasks[:4]
         ]
-        asked = [own for exam in exams for _, own in exam.questions()]
-        ours = lambda: [oracle_answers(oracle, own, TargetVectors(scope, oracle.layers), False) for own in exams]  # noqa: E731
+        asked = [question for eval_set in eval_sets for _, question in eval_set.questions()]
+
+        def ours() -> None:
+            for eval_set in eval_sets:
+                oracle_answers(oracle, eval_set, TargetVectors(scope, oracle.layers), False)
+
         peer = partial(plain.p_yes, asked, _BATCH if bench.device.type == "cpu" else 8 * _BATCH)
         bench.compare(f"oracle questions, {len(asked)} yes/no", {OURS: ours, "transformers and PEFT": peer})
 

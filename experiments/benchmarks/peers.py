@@ -44,7 +44,7 @@ def transformers_generate(
     bench: Bench, prompts: Sequence[Sequence[int]], tokens: int, stop: str | None, acts: pt.Activations | None = None
 ) -> Tensor:
     """`stop` is 'paragraph', 'eos' or None."""
-    plain, (ids, mask) = bench.plain, (own.to(bench.device) for own in left_pad(prompts))
+    plain, (ids, mask) = bench.plain, (tensor.to(bench.device) for tensor in left_pad(prompts))
     with ExitStack() as stack:
         for module, site in zip(
             [plain.model.embed_tokens, *plain.model.layers], acts.sites if acts else (), strict=False
@@ -78,7 +78,7 @@ def generate_in_batches(
 
 
 def in_each_batch_size(bench: Bench, prompts: Sequence[Sequence[int]], *job: Any) -> dict[str, Job]:
-    sizes = {f"transformers, batches of {own}": own for own in bench.options.peer_batches if own < len(prompts)}
+    sizes = {f"transformers, batches of {size}": size for size in bench.options.peer_batches if size < len(prompts)}
     return {
         name: partial(generate_in_batches, bench, size, prompts, *job)
         for name, size in ({"transformers": len(prompts)} | sizes).items()
@@ -103,7 +103,7 @@ def transformers_capture(bench: Bench, texts: Sequence[Sequence[int]], layers: i
             stack.enter_context(block.self_attn.register_forward_hook(keep))
             stack.enter_context(block.mlp.register_forward_hook(keep))
         for batch in by_length(texts, size):
-            ids, mask = (own.to(bench.device) for own in left_pad(batch))
+            ids, mask = (tensor.to(bench.device) for tensor in left_pad(batch))
             bench.plain.model(ids, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0), use_cache=False)
     return kept
 
@@ -112,7 +112,7 @@ def transformers_capture(bench: Bench, texts: Sequence[Sequence[int]], layers: i
 def lens_capture(bench: Bench, texts: Sequence[Sequence[int]], sites: Sequence[str], size: int) -> list[Tensor]:
     kept = []
     for batch in by_length(texts, size):
-        ids, mask = (own.to(bench.device) for own in left_pad(batch))
+        ids, mask = (tensor.to(bench.device) for tensor in left_pad(batch))
         _, cache = bench.scope.model.run_with_cache(ids, attention_mask=mask.long(), names_filter=list(sites))
         kept += [cache[site][:, -1].to("cpu", copy=True) for site in sites]
     return kept
@@ -122,15 +122,15 @@ def hooked_transformer(bench: Bench) -> Any:
     """One of the model's shape with random weights, where TransformerLens still has the class."""
     if "HookedTransformer" not in vars(transformer_lens):
         return None
-    own = bench.plain.config
+    shape = bench.plain.config
     config = transformer_lens.HookedTransformerConfig(
-        n_layers=own.num_hidden_layers,
-        d_model=own.hidden_size,
-        d_head=own.head_dim,
-        n_heads=own.num_attention_heads,
-        n_key_value_heads=own.num_key_value_heads,
-        d_mlp=own.intermediate_size,
-        d_vocab=own.vocab_size,
+        n_layers=shape.num_hidden_layers,
+        d_model=shape.hidden_size,
+        d_head=shape.head_dim,
+        n_heads=shape.num_attention_heads,
+        n_key_value_heads=shape.num_key_value_heads,
+        d_mlp=shape.intermediate_size,
+        d_vocab=shape.vocab_size,
         n_ctx=2048,
         act_fn="silu",
         gated_mlp=True,

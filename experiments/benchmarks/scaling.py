@@ -30,7 +30,7 @@ def measure(bench: Bench) -> None:
         ("prompt tokens", long_prompts, 2 * tokens),
         ("samples", samples, rows),
     ]:
-        bench.compare(f"scaling, {name}", {str(own): partial(job, own) for own in (size, 10 * size)})
+        bench.compare(f"scaling, {name}", {str(count): partial(job, count) for count in (size, 10 * size)})
 
 
 if __name__ == "__main__":
