@@ -79,22 +79,52 @@ def test_the_temporal_scan_finds_a_switch_at_the_boundary(llama, embedder, loops
     assert loops == [2 * 7 * 5]
 
 
+TRANSPLANTED = [TopicPair(f"sea {n}", "trucks " * (n + 3), "x", f"{n}", "One.", "Two.") for n in range(6)]
+
+
 def test_a_whole_transplant_sets_the_first_token_and_a_random_one_does_not(llama, embedder, loops, monkeypatch):
-    patches, make = [], transplant._patches
-    monkeypatch.setattr(transplant, "_patches", lambda *args: patches.extend(make(*args)) or patches)
-    pairs = [TopicPair(f"sea {n}", "trucks " * (n + 3), "x", f"{n}", "One.", "Two.") for n in range(6)]
+    edits, make = [], transplant._edits
+    monkeypatch.setattr(transplant, "_edits", lambda *args: edits.extend(make(*args)) or edits)
     result = transplant.plan_transplant(
-        llama, pairs, embedder=embedder, ranges=3, samples=1, max_tokens=1, temperature=0
+        llama, TRANSPLANTED, embedder=embedder, ranges=3, samples=1, max_tokens=1, temperature=0
     )
-    texts = result.samples.set_index(["condition", "layers", "pair", "side"]).text.sort_index()
+    texts = (
+        result.samples.query("opening == 'free'").set_index(["condition", "layers", "pair", "side"]).text.sort_index()
+    )
     donors = list(texts[transplant.CEILING])
     assert list(texts[transplant.DONOR, "layers 0 to 2"]) == list(texts[transplant.DONOR, "layers 2 to 2"]) == donors
     assert list(texts[transplant.RANDOM, "layers 0 to 2"]) != donors != list(texts[transplant.UNTOUCHED])
-    norms = patches[1].value.norm(dim=-1).flatten()
-    assert norms[1] == pytest.approx(norms[2])
-    effects = result.effects.set_index(["condition", "layers", "reference"])["mean"].sort_index()
+    donor, random = edits[2].value[6:8].norm(dim=-1)
+    assert donor == pytest.approx(random)
+    effects = (
+        result.effects.query("opening == 'free'").set_index(["condition", "layers", "reference"])["mean"].sort_index()
+    )
     assert list(effects[transplant.DONOR, "layers 0 to 2"]) == pytest.approx(list(effects[transplant.CEILING]))
-    assert loops == [12 * 9]
+    assert loops == [12 * 22]
+
+
+def test_a_transplant_after_a_given_opening_equals_the_reference(llama, reference_of, embedder):
+    settings = {"samples": 1, "max_tokens": 5, "temperature": 0, "ignore_eos": True, "stop": None}
+    result = transplant.plan_transplant(llama, TRANSPLANTED[:2], embedder=embedder, ranges=1, kept_tokens=2, **settings)
+    held = result.samples[(result.samples.opening == transplant.KEPT) & (result.samples.pair == 0)].query("side == 0")
+    reference, (recipient, donor) = reference_of("llama"), write_pairs(llama, TRANSPLANTED[:1], embedder, 48)[0]
+    here, there = (document.paragraphs[-1].boundary for document in (recipient, donor))
+    states, opening = reference.run(donor.tokens, read=llama.sites())[1], recipient.tokens[here + 1 : here + 3]
+    for row in held.itertuples():
+        prompt = (
+            donor.tokens[: there + 1] if row.condition == transplant.CEILING else recipient.tokens[: here + 1]
+        ) + opening
+        back = row.token == transplant.NEIGHBOUR
+        edits = [(site, here - back, lambda _, new=state[there - back]: new) for site, state in states.items()]
+        edits, biases = (
+            edits * (row.condition == transplant.DONOR),
+            [(here - back, -1e30)] * (row.condition == transplant.HIDDEN),
+        )
+        assert row.text == reference.text_after(prompt, reference.greedy(prompt, 5, edits, biases))
+    means = result.samples.groupby(["opening", "condition", "token"]).donor.mean()[transplant.KEPT, transplant.HIDDEN]
+    found = result.boundary_effects.set_index(["reference", "opening", "condition"])["mean"]
+    expected = means[transplant.BOUNDARY] - means[transplant.NEIGHBOUR]
+    assert found["donor", transplant.KEPT, transplant.HIDDEN] == pytest.approx(expected)
 
 
 def test_the_cheat_curve_reaches_one_when_all_is_shown(llama, embedder, loops):
@@ -221,9 +251,11 @@ def cosines_by_offset(results, samples, embedder):
 
 
 def changes_from_untouched(results, samples, embedder):
-    means = samples.groupby(["condition", "layers"]).donor.mean()
-    changes = means.drop(transplant.UNTOUCHED) - means[transplant.UNTOUCHED].item()
-    return results.query("reference == 'donor'").set_index(["condition", "layers"])["mean"], changes
+    design = ["condition", "opening", "layers", "token"]
+    means = samples.groupby(design).donor.mean()
+    before = means[transplant.UNTOUCHED].groupby("opening").mean()
+    changes = means.drop(transplant.UNTOUCHED).sub(before, level="opening")
+    return results.query("reference == 'donor'").set_index(design)["mean"], changes
 
 
 def tau_of_the_given_scores(results, samples, embedder):

@@ -22,6 +22,8 @@ class PlanTransplant(Decoding, OnPairs):
 
     ranges: int = 4
     """Into how many ranges the layers are cut. All of them together are tried too."""
+    kept_tokens: int = 1
+    """How many of the recipient's first tokens are given, where the opening is held."""
     samples: int = 8
     """Paragraphs written after each transplant."""
 
@@ -46,6 +48,7 @@ class PlanTransplant(Decoding, OnPairs):
             decoder=decoder,
             embedder=embedder,
             ranges=self.ranges,
+            kept_tokens=self.kept_tokens,
             reference_tokens=self.reference_tokens,
             chat=self.uses_chat(),
             **sampling,
@@ -65,10 +68,19 @@ class PlanTransplant(Decoding, OnPairs):
             "a transplant could do.",
         )
         report.figure("transplant", result.plot(), "Change from what the recipient writes when it is left alone.")
-        report.table(effects.assign(change=with_intervals(effects))[["reference", "layers", "condition", "change"]])
+        report.table(effects.loc[:, :"condition"].assign(change=with_intervals(effects)))
+        report.section(
+            "Is it a plan, or the first token?",
+            "The final state fixes the first token, which often names the topic. So the paragraph's opening is also "
+            "given: the recipient's own, or a neutral word. If later tokens read a plan from the boundary, then moving "
+            "or hiding it must matter more than doing the same to the token before it. These are those differences.",
+        )
+        beyond = result.boundary_effects
+        report.table(beyond.loc[:, :"condition"].assign(difference=with_intervals(beyond)))
         report.section(
             "Samples", f"The recipient is asked for {first_pair.topic_a}, and the donor for {first_pair.topic_b}."
         )
-        first = result.samples.query("pair == 0 and side == 0").drop_duplicates(["layers", "condition"])
-        report.table(first[["layers", "condition", "text"]])
+        design = ["opening", "layers", "token", "condition"]
+        first = result.samples.query("pair == 0 and side == 0").drop_duplicates(design)
+        report.table(first[[*design, "text"]])
         return report
