@@ -62,8 +62,6 @@ def test_a_folder_with_other_results_or_a_live_run_is_refused(flags, tmp_path):
 
 PARSE_EVERY_COMMAND = """
 import contextlib, sys
-from parascope_tl.data.writing_prompts import builtin_prompts
-from parascope_tl.viz.views import without_escapes
 from parascope_tl.cli import find_commands, main
 main(["--help"])
 for name in find_commands():
