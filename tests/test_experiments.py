@@ -204,6 +204,19 @@ def test_the_sweep_studies_each_model_once_for_one_autoencoder(folder_of, embedd
     assert list(exact.query("method == 'scripted' and score == 'cosine'")["mean"]) == pytest.approx([1, 1])
 
 
+def test_the_sweep_gives_a_base_model_titles_and_a_chat_model_requests(folder_of, embedder, tmp_path):
+    def load(name):
+        scope = pt.Scope.load(folder_of("llama"), device="cpu")
+        scope.tokenizer.chat_template = scope.tokenizer.chat_template if name == "chat" else None
+        return scope
+
+    options = {"embedder": embedder, "sizes": Sizes(4, 2, 8), "load": load, "max_tokens": 2}
+    model_sweep(["base", "chat"], tmp_path, Nearest(embedder, ["a", "b"]), **options)
+    for name, has_titles in [("base", True), ("chat", False)]:
+        documents = list(pt.Corpus(tmp_path / name / "corpus").documents("test"))
+        assert [document.prompt.startswith("An introduction to") for document in documents] == [has_titles] * 2
+
+
 def test_norms_are_those_of_each_sites_block(llama):
     sites = llama.sites(["hook_attn_out", "hook_mlp_out"], layers=[1, 2])
     probe = pt.Probe(4 * 5, 3, None, Origin(llama.identity, sites, "", "", 0.1))

@@ -102,14 +102,15 @@ def model_sweep(
     Only one model is in memory at a time, and without `decoders` a finished one is not studied again.
 
     Args:
-        models: Hugging Face names or folders. All answer the same prompts.
+        models: Hugging Face names or folders. All chat models answer the same requests, and all base models write
+            under the same titles.
         folder: Where the corpora and finished tables are kept.
         autoencoder: The one that all models share, or a function that makes it from the first model and its corpus.
         embedder: What scores the texts.
         sizes: The size of each corpus.
         load: Loads a model by its name.
         decoders: Gives further decoders for a model.
-        chat: False continues the prompts as plain text, as a model without a chat template always does.
+        chat: False treats every model as a base model.
         **settings: The decoders' sampling settings. The documents take their temperature and seed too.
     """
     names = [Path(model).name for model in models]
@@ -117,16 +118,18 @@ def model_sweep(
         raise ParascopeError(f"Give models whose names end differently, not {list(models)}.")
     sizes, embedder, cache = sizes or Sizes(), embedder or Embedder(), Cache(Path(folder) / ".cache")
     sampling: dict[str, Any] = {name: value for name, value in settings.items() if name in ("temperature", "seed")}
-    prompts = prompts_for_splits(sizes.train_documents, sizes.test_documents, settings.get("seed", 0))
+    counts, seed = (sizes.train_documents, sizes.test_documents), settings.get("seed", 0)
+    prompts = [prompts_for_splits(*counts, seed, chat=is_chat) for is_chat in (False, True)]
 
     def corpus_of(scope: Scope, name: str) -> Corpus:
         sites, path = probe_sites(scope.hook_points) + scope.sites(), Path(folder) / name / "corpus"
+        is_chat = uses_template(scope, chat)
         return write_corpus(
             scope,
-            prompts,
+            prompts[is_chat],
             path,
             sites=sites,
-            chat=uses_template(scope, chat),
+            chat=is_chat,
             max_tokens=sizes.document_tokens,
             **sampling,
         )

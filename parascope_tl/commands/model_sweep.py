@@ -86,7 +86,8 @@ class ModelSweep(Experiment, AutoencoderSettings):
         report = Report("Decoding the next paragraph of several models")
         report.section(
             "Does size help?",
-            f"Each model answers the same prompts, and gets probes fitted on {self.train_documents} of its documents. "
+            "Chat models answer the same requests. Base models write under the same titles, so compare them only with "
+            f"each other. Each model gets probes fitted on {self.train_documents} of its documents. "
             "One autoencoder serves all. The context probe and the previous paragraph use no activations, and the "
             "shuffled rows use another document's. Intervals resample documents.",
         )

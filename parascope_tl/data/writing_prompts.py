@@ -46,7 +46,9 @@ def builtin_prompts(count: int, seed: int = 0, split: Split | None = None, *, ch
         yield next(streams[split or rng.choices(list(_SHARES), list(_SHARES.values()))[0]])
 
 
-def prompts_for_splits(train: int, test: int, seed: int = 0, validation: int | None = None) -> list[str]:
+def prompts_for_splits(
+    train: int, test: int, seed: int = 0, validation: int | None = None, *, chat: bool = True
+) -> list[str]:
     """Built-in prompts that a corpus with the default shares splits into these counts, test prompts first.
 
     Args:
@@ -54,13 +56,14 @@ def prompts_for_splits(train: int, test: int, seed: int = 0, validation: int | N
         test: How many test prompts. They do not depend on the other counts.
         seed: Chooses the prompts.
         validation: How many validation prompts; by default an eighth of `train`.
+        chat: If False, give titles for a base model to write under.
     """
     counts: dict[Split, int] = {
         "test": test,
         "validation": -(-train // 8) if validation is None else validation,
         "train": train,
     }
-    return [prompt for split, size in counts.items() for prompt in islice(_prompts_of(split, seed), size)]
+    return [prompt for split, size in counts.items() for prompt in islice(_prompts_of(split, seed, chat), size)]
 
 
 def prompt_kind(prompt: str) -> PromptKind:
