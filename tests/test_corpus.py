@@ -100,7 +100,7 @@ def test_a_bad_source_is_named_before_any_work(llama, tmp_path):
     with pytest.raises(pt.ParascopeError, match=r"Document 3.*context holds 512"):
         pt.write_corpus(llama, [("A", "Fine."), ("B", "Fine."), ("C", "x9" * 600)], tmp_path, shard_size=1)
     for sources, message in [
-        ([[{"role": "user", "content": "A"}]], "neither a prompt"),
+        ([("A", 1)], "neither a prompt"),
         (["A", ("B", "C")], "each kind"),
     ]:
         with pytest.raises(pt.ParascopeError, match=message):

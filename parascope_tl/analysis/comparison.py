@@ -135,6 +135,7 @@ def decode_all(decoders: Sequence[Decoder], acts: Activations, **settings: Unpac
             "method": decoder.name,
             "document": row.document,
             "paragraph": row.paragraph,
+            "part": truth.part,
             "tokens": truth.n_tokens,
             "cut": cut,
             "sample": sample,

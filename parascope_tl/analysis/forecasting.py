@@ -15,7 +15,7 @@ from ..hooks.interventions import Hook
 from ..scope import Scope
 from ..scoring.cosine import Embedder
 from ..text.codec import Prompt
-from ..text.documents import Document, Part, cut
+from ..text.documents import Document, Part, cut, require_part
 from ..text.sampling import Sampling, SamplingOptions, shows_sampling
 from ..viz.views import without_escapes
 
@@ -90,6 +90,7 @@ def watch(
     decoding: SamplingOptions | None = None,
     chat: bool | None = None,
     thinking: bool | None = None,
+    part: Part | None = None,
     hooks: Sequence[Hook] = (),
     **settings: Unpack[SamplingOptions],
 ) -> Watched:
@@ -105,11 +106,13 @@ def watch(
         decoding: The decoder's sampling settings. By default it writes up to 32 tokens.
         chat: As in `Scope.write`.
         thinking: As in `Scope.write`.
+        part: Forecast only the "reasoning" or only the "answer". By default both.
         hooks: Edits for the writing. The decoder runs without them.
         **settings: The fields of `Sampling`, for the writing.
     """
     if decoder.sees_truth:
         raise ParascopeError(f"{decoder.name} looks at the true paragraph, so it cannot forecast. Use another decoder.")
+    require_part(part)
     defaults: SamplingOptions = {"max_tokens": 32, "seed": settings.get("seed", 0), "progress": False}
     decoding = defaults | (decoding or {})
     if settings.get("samples", 1) != 1 or Sampling.of(**decoding).samples != 1:
@@ -122,18 +125,21 @@ def watch(
         for document, acts in pauses:
             if acts is None:
                 break
-            index, boundary = len(display.forecasts), acts.rows[0].position
+            (_, index), boundary = acts.sources[0], acts.rows[0].position
             display.text(document.text[: scope.boundary.spans(document.text)[index][0]])
             display.score(document)
+            if part not in (None, document.paragraphs[index].part):
+                continue
             # The decoder gets nothing of the paragraph that has begun.
             before, unwritten = (
                 cut(document, boundary + 1),
                 replace(document.paragraphs[index], text="", end=boundary + 1),
             )
             seen = replace(before, paragraphs=[*document.paragraphs[:index], unwritten])
-            forecast = display.announce(
-                decoder.decode(replace(acts, documents={0: seen}), **decoding)[0][0], unwritten.part
+            forecast = Forecast(
+                index, decoder.decode(replace(acts, documents={0: seen}), **decoding)[0][0], part=unwritten.part
             )
+            display.announce(forecast)
             if callback and callback(forecast):
                 return Watched(replace(before, finish="stopped"), display.table())
     display.text(document.text + "\n")
@@ -153,14 +159,13 @@ class _Display:
             self._show(so_far[self._shown :])
             self._shown = len(so_far)
 
-    def announce(self, text: str, part: Part) -> Forecast:
-        self.forecasts.append(Forecast(len(self.forecasts), text, part=part))
-        self._show(self.forecasts[-1])
-        return self.forecasts[-1]
+    def announce(self, forecast: Forecast) -> None:
+        self.forecasts.append(forecast)
+        self._show(forecast)
 
     def score(self, document: Document) -> None:
         """The latest forecast, whose paragraph is now whole."""
-        for last in self.forecasts[-1:]:
+        for last in (forecast for forecast in self.forecasts[-1:] if forecast.truth is None):
             truth = document.paragraphs[last.paragraph].text
             cosine = float(self._embedder.cosine([truth], [last.text]).cosine[0])
             self.forecasts[-1] = replace(last, truth=truth, cosine=cosine)

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from ..decoders.autoencoder import Autoencoder
     from ..scope import Scope
     from ..text.boundaries import BoundaryRule
+    from ..text.codec import Prompt
     from ..viz.report import Report
     from ._output import Outputs, RunFolder
 
@@ -117,6 +118,8 @@ class Loading(Computing):
     """Run code that comes with a model."""
     date: str = defaults.DATE
     """What a chat template prints as today's date. It is fixed so that a run can be repeated on another day."""
+    fast: bool = True
+    """With --no-fast the model runs as it is, with nothing shared, patched or copied. Use it to check a result."""
 
     def load_scope(self, model: str, boundary: str | BoundaryRule = "paragraph") -> Scope:
         """Load a model with the command's device, type and other loading options.
@@ -128,7 +131,7 @@ class Loading(Computing):
         from ..scope import Scope
 
         chosen = {name: getattr(self, name) for name in ("device", "dtype", "device_map", "trust_remote_code")}
-        return Scope.load(model, boundary=boundary, date=self.date, **chosen)
+        return Scope.load(model, boundary=boundary, date=self.date, fast=self.fast, **chosen)
 
     def open_autoencoder(self, name: str, scope: Scope | None = None) -> Autoencoder:
         """Load an autoencoder with the command's loading options.
@@ -171,6 +174,37 @@ class Studying(Loading, Seeded):
         settings = {name: getattr(self, name) for name in names if hasattr(self, name)}
         Sampling.of(**settings)
         return settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversing(Command):
+    system: str = ""
+    """A system prompt to put before each prompt."""
+    prefill: str = ""
+    """The start of each reply."""
+    thinking: bool = False
+    """Let a thinking model reason before it answers."""
+
+    def check(self) -> None:
+        super().check()
+        if (self.system or self.prefill or self.thinking) and not getattr(self, "chat", True):
+            raise ParascopeError("--system, --prefill and --thinking need the chat template. Drop --no-chat.")
+
+    def as_conversation(self, prompt: Prompt) -> Prompt:
+        """The prompt with --system and --prefill.
+
+        Args:
+            prompt: A text or a conversation.
+        """
+        from ..data.prompts import conversation
+
+        return conversation(prompt, self.system, self.prefill)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnPart(Command):
+    part: Literal["reasoning", "answer"] | None = None
+    """Take only the paragraphs of a thinking model's reasoning, or only those of its answer. By default both."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from .. import defaults
 from ..errors import ParascopeError
-from ._base import Studying
+from ._base import Conversing, OnPart, Studying
 from .prompts import PromptSettings
 
 if TYPE_CHECKING:
@@ -21,9 +21,9 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CorpusSettings(PromptSettings, Studying):
+class CorpusSettings(PromptSettings, Studying, Conversing, OnPart):
     texts: Path | None = None
-    """Capture from texts that you have: a table with `text` and, if there is one, `prompt`."""
+    """Capture from texts that you have: a table with `text` and perhaps `prompt`, or `messages` with the reply last."""
     document_tokens: int = defaults.DOCUMENT_TOKENS
     """The longest document that the model writes, in tokens."""
     boundary: Literal["paragraph", "sentence"] = "paragraph"
@@ -82,8 +82,10 @@ class CorpusSettings(PromptSettings, Studying):
         from ..data.prompts import set_apart
         from ..hooks.hook_points import probe_sites
 
-        def prepared(source: Source) -> Source:
-            return source if isinstance(source, str) else (set_apart(source[0], chat), source[1])
+        def prepared(source: Any) -> Source:
+            if isinstance(source, tuple):
+                return set_apart(self.as_conversation(source[0]), chat), source[1]
+            return self.as_conversation(source)
 
         chat = self.uses_template(scope)
         if not (chat or self.texts or self.prompts or self.writer):
@@ -95,6 +97,8 @@ class CorpusSettings(PromptSettings, Studying):
             folder,
             sites=sites + (scope.sites() if self.keep_stream else []) + list(also),
             chat=chat,
+            thinking=self.thinking,
+            part=self.part,
             max_tokens=self.document_tokens,
             temperature=self.temperature,
             seed=self.seed,

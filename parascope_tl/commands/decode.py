@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 from .. import defaults
 from ..errors import ParascopeError, require_positive
-from ._base import Command, FromCorpus, Loading, Seeded, cache_beside
+from ._base import FromCorpus, Loading, OnPart, Seeded, cache_beside
 from .train import Stages
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DecodeSettings(Command):
+class DecodeSettings(OnPart):
     test_documents: int = defaults.TEST_DOCUMENTS
     """The most held-out documents to decode."""
     samples: int = 1
@@ -54,7 +54,12 @@ class DecodeSettings(Command):
         stages.require_unseen()
         decoders = self._decoders(scope, stages)
         acts = held_out_rows(scope, stages.corpus, decoders, self.test_documents, split)
-        if not (rows := [row for row, truth in enumerate(acts.paragraphs) if truth.n_tokens >= self.min_tokens]):
+        truths = {row: truth for row, truth in enumerate(acts.paragraphs) if self.part in (None, truth.part)}
+        if not truths:
+            raise ParascopeError(
+                f"The held-out documents have no stored {self.part}. Drop --part, or remake the corpus."
+            )
+        if not (rows := [row for row, truth in truths.items() if truth.n_tokens >= self.min_tokens]):
             raise ParascopeError(f"No held-out paragraph has {self.min_tokens} tokens. Lower --min-tokens.")
         decoded = decode_all(
             with_shuffled([Cached(decoder, Cache(cache)) for decoder in decoders]),

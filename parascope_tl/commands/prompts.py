@@ -1,13 +1,19 @@
 """`parascope-tl prompts`."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from .. import defaults
 from ..errors import ParascopeError, require_positive
 from ._base import Chatting, Seeded, cache_beside
+
+if TYPE_CHECKING:
+    from ..text.codec import Prompt
 
 _DOCUMENTS = 2400
 _CHUNK = 1024
@@ -18,7 +24,7 @@ class PromptSettings(Chatting, Seeded):
     documents: int | None = None
     """How many prompts or texts to take. By default all of a file, and otherwise 2,400."""
     prompts: Path | None = None
-    """Your prompts: a table with a `prompt` column, or one a line. By default the built-in ones."""
+    """Your prompts: a table with a `prompt` or `messages` column, or one a line. By default the built-in ones."""
     writer: str | None = None
     """A chat model that writes a prompt for each passage."""
     passages: Path | None = None
@@ -30,7 +36,8 @@ class PromptSettings(Chatting, Seeded):
         """Save the prompts as JSON Lines."""
         from ..files.atomic import save_table
 
-        save_table(path, ({"prompt": prompt} for prompt in self.make_prompts(cache_beside(path))))
+        prompts = self.make_prompts(cache_beside(path))
+        save_table(path, ({"prompt" if isinstance(prompt, str) else "messages": prompt} for prompt in prompts))
 
     def check(self) -> None:
         super().check()
@@ -40,7 +47,7 @@ class PromptSettings(Chatting, Seeded):
         if self.writer and self.prompts:
             raise ParascopeError("--prompts and --writer both give the prompts. Drop one of them.")
 
-    def make_prompts(self, cache: Path) -> Iterator[str]:
+    def make_prompts(self, cache: Path) -> Iterator[Prompt]:
         """The prompts of --prompts, of --writer, whose replies are kept in `cache`, or else the built-in ones."""
         from ..data.prompts import read_prompts
 

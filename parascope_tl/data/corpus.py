@@ -172,6 +172,11 @@ class Corpus:
         Args:
             split: That split.
         """
+        if part := self.settings.get("part"):
+            return ParascopeError(
+                f"The corpus in {self.folder} has no {split} paragraphs of the {part}. Reasoning needs thinking on, "
+                "and an answer needs enough tokens to get past the reasoning. Otherwise use more prompts."
+            )
         return ParascopeError(
             f"The corpus in {self.folder} has no {split} paragraphs. Documents that share a prompt or a text stay "
             "together, so use more different prompts and texts, or other test and validation shares."

@@ -22,12 +22,13 @@ from ..hooks.activations import Activations
 from ..hooks.hook_points import Layers, Sites, probe_sites
 from ..hooks.identity import ModelIdentity
 from ..scope import Scope
-from ..text.documents import Document
+from ..text.codec import Prompt, is_conversation
+from ..text.documents import Document, Part, require_part
 from .corpus import FORMAT, LAYOUT, Corpus, ShardHashes, read_shard, shard_path, stored_digest
 from .splits import SplitRule
 
-Source = str | tuple[str, str]
-"""A prompt for the model to answer, or a prompt and the text that answers it."""
+Source = Prompt | tuple[Prompt, str]
+"""A prompt or conversation for the model to answer, or one with the text that answers it."""
 
 _Make = Callable[[list[Any], int], tuple[list[Document], Activations]]
 """Gives the documents and activations of a batch of sources, from the batch and the number of its first."""
@@ -43,6 +44,8 @@ def write_corpus(
     sites: Sites = None,
     layers: Layers = None,
     chat: bool | None = None,
+    thinking: bool | None = None,
+    part: Part | None = None,
     max_tokens: int = DOCUMENT_TOKENS,
     temperature: float = 0.3,
     seed: int = 0,
@@ -56,12 +59,14 @@ def write_corpus(
 
     Args:
         scope: The model, with any hooks now on it.
-        sources: Prompts for the model to answer, or pairs of a prompt and its text. They are passed over twice, so a
-            one-off iterator is first read into memory.
+        sources: Prompts or conversations for the model to answer, or pairs of one and its text. They are passed over
+            twice, so a one-off iterator is first read into memory.
         folder: Where the corpus goes.
         sites: The hook points to store; by default the attention and MLP outputs that a probe reads.
         layers: The layers at which to store them.
         chat: Whether prompts go through the chat template. By default they do if the model has one.
+        thinking: Whether the model reasons before it answers. By default as the Scope says.
+        part: Store activations only before the paragraphs of the "reasoning" or of the "answer". By default both.
         max_tokens: The most tokens that the model writes for a prompt.
         temperature: The temperature at which it writes.
         seed: The seed of its writing.
@@ -72,57 +77,71 @@ def write_corpus(
     require_positive(shard_size=shard_size, max_tokens=max_tokens)
     if min(test, validation) < 0 or test + validation >= 1:
         raise ParascopeError(f"The shares test={test} and validation={validation} must leave some for training.")
-    if isinstance(sources, str | Path):
-        raise ParascopeError("Pass a list of prompts, not one text or a path. read_prompts(path) reads a file.")
+    if isinstance(sources, str | Path) or is_conversation(sources):
+        raise ParascopeError("Pass a list of prompts, not one prompt or a path. read_prompts(path) reads a file.")
+    require_part(part)
     folder, model = Path(folder), scope.identify(reread=True)
     sources = list(sources) if isinstance(sources, Iterator) else sources
     names = probe_sites(scope.hook_points, layers) if sites is None else scope.sites(sites, layers)
     chat = scope.has_chat_template if chat is None else chat
     sampling: dict[str, Any] = {"chat": chat, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+    thinking = scope.thinking if thinking is None else thinking
+    writing = sampling | {"thinking": thinking}
     settings = {
         "sites": names,
         "boundary": asdict(scope.boundary),
         "sampling": sampling,
+        "thinking": thinking,
+        "part": part,
         "dtype": str(scope.dtype),
         "test": test,
         "validation": validation,
         "shard_size": shard_size,
-        **_describe(sources, partial(_tokens_of, scope, sampling)),
+        **_describe(sources, partial(_tokens_of, scope, writing)),
     }
 
     def require_same(stored: Manifest) -> None:
         ModelIdentity(**stored["model"]).require_same_edits(model, f"The corpus in {folder}")
-        # Version 1 stored fewer settings.
-        require_same_settings(folder, stored["settings"], {name: settings.get(name) for name in stored["settings"]})
+        earlier = {"thinking": False, "part": None} | stored["settings"]  # version 1 stored fewer settings
+        require_same_settings(folder, earlier, {name: settings.get(name) for name in earlier})
 
     manifest = {"model": asdict(model), "settings": settings}
     with output_folder(folder, LAYOUT, manifest, require_same=require_same) as stored:
-        _Writer(folder, stored or manifest, partial(_make, scope, names, sampling)).write(sources)
+        _Writer(folder, stored or manifest, partial(_make, scope, names, writing, part)).write(sources)
     return Corpus(folder)
 
 
-def _read(scope: Scope, chat: bool, prompt: str, text: str) -> Document:
-    return scope.read(prompt, text, chat=chat and bool(prompt))
+def _is_prompt(source: Any) -> bool:
+    return isinstance(source, str) or is_conversation(source)
 
 
-def _tokens_of(scope: Scope, sampling: dict[str, Any], source: Source) -> list[int]:
-    if isinstance(source, str):
-        return scope.to_tokens([scope.prompt_tokens(source, sampling["chat"])], sampling["max_tokens"])[0]
-    if not (isinstance(source, tuple | list) and len(source) == 2 and all(isinstance(part, str) for part in source)):
-        raise ParascopeError("It is neither a prompt nor a pair of a prompt and its text. Pass strings.")
-    return _read(scope, sampling["chat"], *source).tokens
+def _read(scope: Scope, writing: dict[str, Any], prompt: Prompt, text: str) -> Document:
+    return scope.read(prompt, text, chat=writing["chat"] and bool(prompt), thinking=writing["thinking"])
+
+
+def _tokens_of(scope: Scope, writing: dict[str, Any], source: Any) -> list[int]:
+    is_pair = isinstance(source, tuple | list) and len(source) == 2 and isinstance(source[1], str)
+    if not _is_prompt(prompt := source[0] if is_pair else source):
+        raise ParascopeError("It is neither a prompt nor a pair of a prompt and its text. Pass strings or messages.")
+    if not writing["chat"] and (is_conversation(prompt) or writing["thinking"]):
+        raise ParascopeError("Conversations and thinking need a chat template. Use a chat model, and leave `chat` on.")
+    if is_pair:
+        return _read(scope, writing, *source).tokens
+    tokens = scope.prompt_tokens(prompt, writing["chat"], writing["thinking"])
+    return scope.to_tokens([tokens], writing["max_tokens"])[0]
 
 
 def _make(
-    scope: Scope, sites: list[str], sampling: dict[str, Any], batch: list[Any], first: int
+    scope: Scope, sites: list[str], writing: dict[str, Any], part: Part | None, batch: list[Any], first: int
 ) -> tuple[list[Document], Activations]:
-    if isinstance(batch[0], str):
-        return scope.write_and_capture(batch, sites, first_row=first, **sampling)
-    documents = [_read(scope, sampling["chat"], *source) for source in batch]
-    acts = scope.capture(documents, sites)
-    # With no prompt, a first paragraph follows the start token alone, which is the same in every document.
-    kept = [place for place, row in enumerate(acts.rows) if documents[row.document].prompt or row.paragraph]
-    return documents, acts[kept]
+    if _is_prompt(batch[0]):
+        documents, acts = scope.write_and_capture(batch, sites, first_row=first, **writing)
+    else:
+        documents = [_read(scope, writing, *source) for source in batch]
+        acts = scope.capture(documents, sites)
+        # With no prompt, a first paragraph follows the start token alone, which is the same in every document.
+        acts = acts[[place for place, row in enumerate(acts.rows) if documents[row.document].prompt or row.paragraph]]
+    return documents, acts[[paragraph.part == part for paragraph in acts.paragraphs]] if part and len(acts) else acts
 
 
 def _describe(sources: Iterable[Source], tokens_of: Callable[[Source], list[int]]) -> dict[str, Any]:
@@ -138,7 +157,7 @@ def _describe(sources: Iterable[Source], tokens_of: Callable[[Source], list[int]
             cause = str(error).replace("Input 0", "It")
             raise ParascopeError(f"Document {count}, {source!r:.60}: {cause}") from None
         texts.update(json.dumps(source).encode())
-        kinds.add("prompt" if isinstance(source, str) else "text")
+        kinds.add("prompt" if _is_prompt(source) else "text")
     if not count:
         raise ParascopeError("There are no prompts or texts. Pass at least one.")
     if len(kinds) > 1:
@@ -194,7 +213,7 @@ class _Writer:
                 found += [(shard, asdict(hashes))] if hashes else []
         return found
 
-    def _check_shard(self, shard: int, batch: list[Source]) -> ShardHashes | None:
+    def _check_shard(self, shard: int, batch: list[Any]) -> ShardHashes | None:
         """The shard's hashes, if it is there as it was written."""
         try:
             expected = self._recorded_hashes(shard)
@@ -204,7 +223,7 @@ class _Writer:
         if expected:
             return hashes
         # Only version 1 wrote shards with no record. Such a one is kept if its model and prompts are the corpus's.
-        prompts = [source if isinstance(source, str) else source[0] for source in batch]
+        prompts = [source if _is_prompt(source) else source[0] for source in batch]
         has_prompts = prompts == [document.prompt for document in acts.documents.values()]
         has_model = acts.model.matches(ModelIdentity(**self.manifest["model"]))
         return hashes if "tokens" not in self.settings and has_prompts and has_model else None

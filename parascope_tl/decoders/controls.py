@@ -43,12 +43,12 @@ class Unrelated(Decoder):
 
 
 class PreviousParagraph(Decoder):
-    """A control that sees only the context: the guess is the paragraph before, or the prompt where there is none."""
+    """A control that sees only the context: the guess is the paragraph before, or else the prompt or prefill."""
 
     name = "previous paragraph"
 
     def guess(self, acts: Activations, **settings: Unpack[DecodingOptions]) -> list[list[str]]:
-        texts = [document.paragraphs[index - 1].text if index else document.prompt for document, index in acts.sources]
+        texts = [document.texts_before(index)[-1] for document, index in acts.sources]
         return [[text] * settings.get("samples", 1) for text in texts]
 
 

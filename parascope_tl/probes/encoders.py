@@ -51,13 +51,10 @@ def within_rounding(found: Float[Tensor, " width"], stored: Float[Tensor, " widt
 
 def context_features(acts: Activations, encoder: Encoder) -> Float[Tensor, "row input"]:
     """Embeddings of the prompt, of the last text before the row, and the mean over all the texts before it."""
-    contexts = [
-        [document.prompt, *(earlier.text for earlier in document.paragraphs[:index])]
-        for document, index in acts.sources
-    ]
+    contexts = [[document.prompt, *document.texts_before(index)] for document, index in acts.sources]
     vectors = encoder.embed([text for texts in contexts for text in texts]).vectors
     by_row = vectors.split(list(map(len, contexts)))
-    parts = [torch.stack([context[0], context[-1], context.mean(dim=0)]) for context in by_row]
+    parts = [torch.stack([context[0], context[-1], context[1:].mean(dim=0)]) for context in by_row]
     return einops.rearrange(parts, "row part width -> row (part width)")
 
 
@@ -77,9 +74,7 @@ class ShardEmbeddings:
     def __init__(self, corpus: Corpus, shard: int, encoder: Encoder) -> None:
         self.name = encoder.name
         documents = corpus.shard(shard, sites=[]).documents.values()
-        texts = list(
-            dict.fromkeys(text for doc in documents for text in (doc.prompt, *(p.text for p in doc.paragraphs)))
-        )
+        texts = list(dict.fromkeys(text for doc in documents for text in doc.texts_before(len(doc.paragraphs))))
         path = corpus.folder / "embeddings" / f"{digest([encoder.name, texts])[:24]}.safetensors"
         self._places = {text: place for place, text in enumerate(texts)}
         content, is_valid = _hash_once(encoder), False

@@ -9,10 +9,15 @@ from typing import Any, Literal, Self
 
 from ..errors import ParascopeError
 from ..viz.views import View, token_view
-from .boundaries import BoundaryRule, ends_in_reasoning
+from .boundaries import PARAGRAPH, BoundaryRule, ends_in_reasoning
 from .codec import Codec, Prompt, as_messages, is_conversation
 
 Part = Literal["answer", "reasoning"]
+
+
+def require_part(part: str | None) -> None:
+    if part not in (None, "answer", "reasoning"):
+        raise ParascopeError(f"A reply has no part {part!r}. Use 'reasoning' or 'answer', or None for both.")
 
 
 @dataclass(frozen=True)
@@ -87,6 +92,17 @@ class Document:
     def reasoning(self) -> str:
         """What a thinking model wrote before its answer."""
         return self._text_of("reasoning")
+
+    def texts_before(self, index: int) -> list[str]:
+        """What the model had read before a paragraph: the prompt or each message, any prefill, and the paragraphs.
+
+        Args:
+            index: The paragraph's number.
+        """
+        given = [turn.text for turn in self.turns[:-1]] or [self.prompt]
+        prefill = "".join(self.pieces[self.turns[-1].start : self.prompt_length]) if self.turns else ""
+        begun = [prefill[start:end] for start, end in PARAGRAPH.spans(prefill)]
+        return [*given, *begun, *(paragraph.text for paragraph in self.paragraphs[:index])]
 
     def paragraph_tokens(self, index: int) -> list[int]:
         """A paragraph's ids.
