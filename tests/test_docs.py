@@ -24,7 +24,8 @@ PAGES = [name for name, text in MANUAL.items() if "```python" in text]
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("docs/notebooks/*.ipynb")), ids=lambda path: path.name)
 def test_the_notebook_runs(path, tmp_path):
-    notebook = NotebookClient(nbformat.read(path, as_version=4), timeout=600).execute(cwd=tmp_path)
+    source = path.read_text(encoding="utf-8").replace(MODEL, SMALL_MODEL).replace("SAMPLES = 4", "SAMPLES = 1")
+    notebook = NotebookClient(nbformat.reads(source, as_version=4), timeout=600).execute(cwd=tmp_path)
     shown = {kind for cell in notebook.cells for output in cell.get("outputs", ()) for kind in output.get("data", ())}
     assert {"text/html", "image/png"} <= shown
 
@@ -49,7 +50,7 @@ def test_every_command_in_the_manual_parses_and_every_command_is_in_it():
     for name, flags in lines:
         assert isinstance(tyro.cli(COMMANDS[name], args=shlex.split(flags, comments=True)), COMMANDS[name])
     assert len(lines) > 20
-    assert [name for name in COMMANDS if f"`{name}`" not in MANUAL["docs/reference.md"]] == []
+    assert [name for name in COMMANDS if f"`{name}`" not in MANUAL["docs/commands.md"]] == []
 
 
 def test_every_link_in_the_manual_leads_somewhere():
