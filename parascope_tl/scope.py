@@ -184,7 +184,7 @@ class Scope:
         identity = self.identify(reread=True)
         edits = object() if identity.edits == OPAQUE else identity.edits
         template = [self.tokenizer.chat_template, self.date, self.thinking]
-        return [identity.checksum, edits, self.boundary, template, sorted(self.eos_tokens)]
+        return [identity.checksum, edits, self.fast, self.boundary, template, sorted(self.eos_tokens)]
 
     def sites(self, sites: Sites = None, layers: Layers = None) -> list[str]:
         """Full hook names.

@@ -200,6 +200,7 @@ SKIPPING = tiny.CHAT_TEMPLATE.replace("in messages", "in messages if m.role != '
         (lambda s: s.write([{"role": "user", "text": "Hi"}]), "Message 0.*`content`"),
         (lambda s: s.write(CHAT, chat=False), "needs the chat template"),
         (lambda s: s.write("Hi", thinking=True), "no thinking mode"),
+        (lambda s: with_template(s, THINKING).write("Hi", chat=False, thinking=True), "no thinking mode"),
         (lambda s: with_template(s, THINKING, date="May"), "Write it as in 2026-01-01"),
         (lambda s: s.logits("Hi", hooks=[pt.Ablate("attn.hook_z", heads=4)]), "no head 4. Use heads from 0 to 3"),
         (lambda s: s.logits("Hi", hooks=[pt.Ablate(SITE, heads=0)]), "no head axis"),

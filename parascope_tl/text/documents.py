@@ -173,12 +173,15 @@ def begin(codec: Codec, prompt: Prompt, chat: bool | None, thinking: bool) -> Do
         raise ParascopeError("A conversation needs the chat template. Leave `chat` unset, or pass a plain text.")
     if not is_conversation(prompt) and (not isinstance(prompt, str) or (chat and not prompt.strip())):
         raise ParascopeError(f"The prompt {prompt!r:.60} is empty or not text. Pass the user's message.")
+    if thinking and not (chat and re.search("(?i)think|channel", str(codec.tokenizer.chat_template))):
+        raise ParascopeError(
+            f"{codec.tokenizer.name_or_path} has no thinking mode here, which needs a chat template that has one. "
+            "Leave thinking off."
+        )
     if not chat:
         return of_tokens(codec, codec.encode(str(prompt)) or [codec.start], str(prompt))
     messages = as_messages(prompt)
     tokens = codec.encode_chat(messages, thinking=thinking)
-    if thinking and not any(word in str(codec.tokenizer.chat_template).lower() for word in ("think", "channel")):
-        raise ParascopeError(f"The chat template of {codec.tokenizer.name_or_path} has no thinking mode. Leave it off.")
     spans = codec.message_spans(messages, tokens, thinking)
     turns = [ChatTurn(m["role"], m["content"], *span) for m, span in zip(messages, spans, strict=True)]
     if turns[-1].role != "assistant":
