@@ -62,7 +62,7 @@ class ReadsOneSite(pt.Decoder):
     def guess(self, acts, samples, **settings):
         site = "blocks.1.hook_resid_post"
         from_a = (acts[site] - self.a[site]).abs().amax(dim=(1, 2)) < 1e-3
-        return [[PAIR.paragraph_a if own else PAIR.paragraph_b] * samples for own in from_a]
+        return [[PAIR.paragraph_a if is_a else PAIR.paragraph_b] * samples for is_a in from_a]
 
 
 def test_the_scrub_finds_a_known_depth(llama, embedder):

@@ -8,6 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..probes.encoders import Encoder
+from ..text.sampling import shows_sampling
 from .base import DecodingOptions
 
 
@@ -30,6 +31,7 @@ class Autoencoder(ABC):
         return self.identity
 
     @abstractmethod
+    @shows_sampling()
     def decode(self, embeddings: Float[Tensor, "row width"], **settings: Unpack[DecodingOptions]) -> list[list[str]]:
         """Write embeddings out as text.
 

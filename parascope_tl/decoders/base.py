@@ -59,6 +59,7 @@ class Decoder(ABC):
         return guesses
 
     @abstractmethod
+    @shows_sampling()
     def guess(self, acts: Activations, **settings: Unpack[DecodingOptions]) -> list[list[str]]:
         """The method that a subclass writes. Callers use `decode`, which checks what goes in and what comes out.
 

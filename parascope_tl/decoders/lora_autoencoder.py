@@ -22,7 +22,7 @@ from ..oracle.trainer import Example, Training, train
 from ..probes.encoders import ShardEmbeddings, mark_of, require_unchanged
 from ..scope import Scope
 from ..scoring.cosine import Embedder
-from ..text.sampling import Sampling
+from ..text.sampling import Sampling, shows_sampling
 from .autoencoder import Autoencoder
 from .base import DecodingOptions, write_paragraphs
 from .training_rows import training_rows
@@ -118,6 +118,7 @@ class LoraAutoencoder(Autoencoder):
         return [Inject(self.design.site, at=slots, value=self.projection(embeddings), scale=self.design.scale)]
 
     @torch.no_grad()
+    @shows_sampling()
     def decode(self, embeddings: Float[Tensor, "row width"], **settings: Unpack[DecodingOptions]) -> list[list[str]]:
         settings["max_tokens"] = min(settings.get("max_tokens", Sampling.max_tokens), self.design.tokens)
         return write_paragraphs(

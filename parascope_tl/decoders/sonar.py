@@ -10,7 +10,7 @@ from torch import Tensor
 from ..errors import ParascopeError, loading
 from ..hardware import pick_device
 from ..scoring.cosine import Embeddings
-from ..text.sampling import Sampling
+from ..text.sampling import Sampling, shows_sampling
 from .autoencoder import Autoencoder
 from .base import DecodingOptions
 
@@ -92,6 +92,7 @@ class Sonar(Autoencoder):
             to_text = pipelines.EmbeddingToTextModelPipeline(decoder, tokenizer, device=device)
         return cls(to_vector, to_text, encoder if isinstance(encoder, str) else "custom SONAR", language)
 
+    @shows_sampling()
     def decode(self, embeddings: Float[Tensor, "row width"], **settings: Unpack[DecodingOptions]) -> list[list[str]]:
         sampling = Sampling.of(**settings)
         texts = self._to_text.predict(
