@@ -54,18 +54,21 @@ class Activations:
     `acts[site]` is a tensor. Any other index, rows or a list of sites or both, gives Activations. They can be
     multiplied or divided by a number, and added or subtracted, row by row or against a single row. Those results
     are in float32, and keep the rows and documents of the left operand, or of the one that has more rows.
+    A model's activations can also be subtracted from its fine-tune's at the same positions.
 
     Args:
         tensors: Each site's vectors, in the shape of its hook point after a row and a position axis.
         rows: Where each row came from.
         model: The model that made them, and the edits that it ran under.
         documents: The Documents that the rows refer to, if Documents were captured.
+        is_difference: Whether they came from subtracting states. An oracle reads those as directions.
     """
 
     tensors: dict[str, Float[Tensor, "row position ..."]]
     rows: list[Row]
     model: ModelIdentity
     documents: dict[int, Document] = field(default_factory=dict)
+    is_difference: bool = False
 
     __array_ufunc__ = None  # so that a numpy number scales these, and does not take them for a sequence
 
@@ -167,6 +170,8 @@ class Activations:
         """
         if not parts:
             raise ParascopeError("There are no activations to join. Pass at least one part.")
+        if len({part.is_difference for part in parts}) > 1:
+            raise ParascopeError("Some of these activations are differences and some are states. Join one kind.")
         model, next_free = parts[0].model, 0
         rows: list[Row] = []
         documents: dict[int, Document] = {}
@@ -182,7 +187,20 @@ class Activations:
             taken.update(number + shift for number in numbers)
             next_free = max(next_free, max(numbers, default=-1) + shift + 1)
         tensors = {site: torch.cat([part[site] for part in parts]) for site in parts[0].sites}
-        return cls(tensors, rows, model, documents)
+        return cls(tensors, rows, model, documents, parts[0].is_difference)
+
+    def by_input(self) -> list[Self]:
+        """For each captured input, one row that holds all its rows' positions. An oracle reads each as a whole."""
+        places: dict[int, list[int]] = {}
+        for place, row in enumerate(self.rows):
+            places.setdefault(row.document, []).append(place)
+        return [self._joined(chosen) for chosen in places.values()]
+
+    def _joined(self, places: list[int]) -> Self:
+        acts = self._take(places)
+        row = replace(acts.rows[-1], positions=tuple(position for row in acts.rows for position in row.positions))
+        pattern = "row position ... -> 1 (row position) ..."
+        return replace(acts, tensors={site: einops.rearrange(acts[site], pattern) for site in self.sites}, rows=[row])
 
     def mean(self) -> Self:
         """One row, in float32, that holds the mean of the rows and belongs to no document."""
@@ -213,15 +231,21 @@ class Activations:
     def _map(self, make: Callable[[str], Tensor]) -> Self:
         return replace(self, tensors={site: make(site) for site in self.sites}, model=_derived(self.model))
 
-    def _combine(self, other: Self, operation: Callable[[Tensor, Tensor], Tensor]) -> Self:
-        other.model.require(self.model, "One of these activations")
+    def _combine(self, other: Self, operation: Callable[[Any, Any], Any]) -> Self:
+        places = [[row.positions for row in acts.rows] for acts in (self, other)]
+        compares_models = operation is operator.sub and places[0] == places[1]
+        may_differ = compares_models or self.is_difference or other.is_difference
+        if not may_differ or self.model.processing != other.model.processing:
+            other.model.require(self.model, "One of these activations")
         shapes = [{site: tensor.shape[1:] for site, tensor in acts.tensors.items()} for acts in (self, other)]
         if shapes[0] != shapes[1] or (len(self) != len(other) and 1 not in (len(self), len(other))):
             raise ParascopeError(
                 f"{self} and {other} do not fit. Select the same sites and positions, and as many rows or a single one."
             )
         longer = other if len(self) == 1 and len(other) != 1 else self
-        return longer._map(lambda site: operation(self[site].float(), other[site].to(self[site].device).float()))
+        result = longer._map(lambda site: operation(self[site].float(), other[site].to(self[site].device).float()))
+        states = operation(int(not self.is_difference), int(not other.is_difference))
+        return replace(result, is_difference=states == 0)
 
     def save(self, path: str | Path) -> None:
         """Write the vectors, rows and documents to one safetensors file.
@@ -234,6 +258,7 @@ class Activations:
             "sites": self.sites,
             "rows": [asdict(row) for row in self.rows],
             "documents": {index: document.to_dict() for index, document in self.documents.items()},
+            "is_difference": self.is_difference,
         }
         FORMAT.save(path, self.tensors, manifest)
 
@@ -257,6 +282,7 @@ class Activations:
             [Row(row["document"], tuple(row["positions"]), row["paragraph"]) for row in manifest["rows"]],
             ModelIdentity(**manifest["model"]),
             {int(index): Document.from_dict(fields) for index, fields in manifest["documents"].items()},
+            manifest.get("is_difference", False),
         )
 
     def _sites_by_shape(self) -> dict[str, list[str]]:
@@ -267,7 +293,8 @@ class Activations:
 
     def _title(self) -> str:
         rows = "1 row" if len(self) == 1 else f"{len(self)} rows"
-        return f"{rows} of {self.model.name}, edited" if self.model.edits else f"{rows} of {self.model.name}"
+        kind = ", a difference" if self.is_difference else ", edited" if self.model.edits else ""
+        return f"{rows} of {self.model.name}{kind}"
 
     def __repr__(self) -> str:
         groups = [f"{shape} at {summarise_sites(sites)}" for shape, sites in self._sites_by_shape().items()]

@@ -30,7 +30,7 @@ from .jobs import ADAPTER_FILES
 from .questions import TargetVectors, at_the_end
 from .tasks import YES_NO, wording
 
-Readable = Activations | Float[Tensor, "*row d_model"]
+Readable = Activations | Sequence[Activations] | Float[Tensor, "*row d_model"]
 Value = TypeVar("Value")
 
 _ANSWER_TOKENS = 32
@@ -56,7 +56,7 @@ class Oracle:
         layers: Sequence[int] | None = None,
     ) -> None:
         self.config, self.adapter, self.target = config, adapter, target or scope
-        self._base, self._answerer = scope, adapter.scope if adapter else scope
+        self.base, self._answerer = scope, adapter.scope if adapter else scope
         ours, theirs = ((cfg.n_layers, cfg.d_model) for cfg in (scope.model.cfg, self.target.model.cfg))
         if ours != theirs:
             raise ParascopeError(
@@ -137,7 +137,7 @@ class Oracle:
     @property
     def cache_key(self) -> Any:
         """All that its answers depend on."""
-        return [self.adapter or self._base, self.target, self.config, self.layers, wording()]
+        return [self.adapter or self.base, self.target, self.config, self.layers, wording()]
 
     def probabilities(
         self, acts: Readable, questions: str | Sequence[str], candidates: Sequence[str], *, layer: int | None = None
@@ -148,7 +148,8 @@ class Oracle:
         its mean over a fixed set of reference texts, which removes the question's own bias.
 
         Args:
-            acts: Activations at `sites`, with one position a row or several. Or directions, one or a row of them.
+            acts: Activations at `sites`, with one position a row or several, or a list of them, as from `by_input`.
+                Or directions, one or a row of them.
             questions: One plain question, or several.
             candidates: Two or more answers, each a word or a short phrase.
             layer: The layer of `acts`, if those are directions.
@@ -231,7 +232,7 @@ class Oracle:
         prompts, defaults = self.injection.prompts(queries), SamplingOptions(temperature=0.0, max_tokens=_ANSWER_TOKENS)
         if not self.adapter:  # left to itself, the model says that it was given no text
             openings = [self.opening(question) for question in questions] * (len(queries) // len(questions))
-            prompts = [with_opening(self._base.codec, *pair) for pair in zip(prompts, openings, strict=True)]
+            prompts = [with_opening(self.base.codec, *pair) for pair in zip(prompts, openings, strict=True)]
             defaults["stop"] = "sentence"
         replies = self._answerer.generate(
             prompts, hooks=[*self.injection.hooks(queries), *hooks], **defaults | settings
@@ -285,7 +286,7 @@ class Oracle:
         Args:
             question: A plain question.
         """
-        return self._cached(question, lambda: answer_opening(self._base, question))
+        return self._cached(question, lambda: answer_opening(self.base, question))
 
     def score(self, queries: Sequence[Query], candidates: Sequence[str]) -> Float[Tensor, "query candidate"]:
         """As `probabilities`, where each row has a question of its own.
@@ -326,9 +327,11 @@ class Oracle:
         return self._cached(key, lambda: self._scores(queries, candidates, self.opening(question)))
 
     def _reference_states(self) -> Float[Tensor, "text layer 1 d_model"]:
+        """The base model's. A fine-tune's own would cancel whatever it has changed in every text."""
+
         def capture() -> Tensor:
-            vectors = TargetVectors(self.target, range(self.target.n_layers))
-            ends = [at_the_end(self.target.codec, text) for text in wording()["references"]]
+            vectors = TargetVectors(self.base, range(self.base.n_layers))
+            ends = [at_the_end(self.base.codec, text) for text in wording()["references"]]
             vectors.fill(ends, progress=False)
             return torch.stack([vectors.of(end, vectors.layers) for end in ends])
 
@@ -336,53 +339,66 @@ class Oracle:
 
     def _cached(self, key: Hashable, make: Callable[[], Value]) -> Value:
         """Nothing is kept from a model with hooks on it, or used again once its weights have changed."""
-        models = self._base.identity, self.target.identity
-        if any(model.edits for model in models):
+        if (model := self.base.identity).edits:
             return make()
-        if (models, key) not in self._cache:
-            self._cache[models, key] = make()
-        return self._cache[models, key]
+        if (model, key) not in self._cache:
+            self._cache[model, key] = make()
+        return self._cache[model, key]
 
     def _instructed(self, question: str) -> str:
         return self.config.yes_no_instruction + question.removeprefix(self.config.yes_no_instruction)
 
     def _queries(self, acts: Readable, questions: Sequence[str], layer: int | None) -> list[Query]:
-        if isinstance(acts, Activations) != (layer is None):
+        parts: Any = acts if isinstance(acts, list | tuple) else [acts]
+        if all(isinstance(part, Activations) for part in parts) != (layer is None):
             raise ParascopeError("Pass either Activations, or a tensor of directions with their layer, as layer=12.")
-        if isinstance(acts, Activations):
-            layers, vectors = self.layers, self._captured(acts)
+        if layer is None:
+            layers, vectors = self.layers, [row for part in parts for row in self._captured(part)]
         else:
             layers = self.config.choose(self.target.hook_points.layers(layer), self.target.n_layers)
-            vectors = self._along(torch.as_tensor(acts), layers[0])
-        if not len(vectors):
+            vectors = list(self._directions(torch.as_tensor(acts), layers))
+        if not vectors:
             raise ParascopeError("The oracle needs at least one row of activations.")
         return [Query(row, layers, question) for row in vectors for question in questions]
 
     def _captured(self, acts: Activations) -> Float[Tensor, "row layer position d_model"]:
-        if not acts.model.matches(self._base.identity):
+        if not acts.model.matches(self.base.identity):
             try:
                 acts.model.require(self.target.identity, "The capture")
             except ParascopeError as error:
                 raise ParascopeError(f"{error} For a fine-tuned model, pass target= to the oracle.") from None
         require_sites(self.sites, acts.sites, "The oracle", "the capture")
         vectors = einops.rearrange([acts[site] for site in self.sites], "layer row at d -> row layer at d")
+        if acts.is_difference:
+            return self._along(vectors.float(), self.layers)
         _require_directions(vectors, self.sites)
         return vectors
 
-    def _along(self, directions: Float[Tensor, "*row d_model"], layer: int) -> Float[Tensor, "row 1 1 d_model"]:
-        """A direction is no state. So a typical state is moved along it, as far as real states lie from that one."""
+    def _directions(self, directions: Float[Tensor, "*row d_model"], layers: Combination) -> Float[Tensor, "row 1 1 d"]:
         width = self.target.model.cfg.d_model
         if directions.ndim not in (1, 2) or directions.shape[-1] != width:
             raise ParascopeError(
                 f"Directions need the shape ({width},) or (rows, {width}), not {tuple(directions.shape)}."
             )
-        vectors = einops.rearrange(torch.atleast_2d(directions.detach()).float(), "row d -> row 1 1 d")
-        _require_directions(vectors, sites_of([layer]))
+        return self._along(
+            einops.rearrange(torch.atleast_2d(directions.detach()).float(), "row d -> row 1 1 d"), layers
+        )
+
+    def _along(
+        self, vectors: Float[Tensor, "row layer position d_model"], layers: Combination
+    ) -> Float[Tensor, "row layer position d_model"]:
+        """A direction is no state. So a typical state is moved along it, as far as real states lie from that one.
+
+        A row's vectors all get one factor, so that a layer or token which hardly differs stays typical.
+        """
         if self.config.injection == "released":  # which injects only a direction in any case
+            _require_directions(vectors, sites_of(layers))
             return vectors
-        states = self._reference_states()[:, layer, 0].to(vectors)
-        distance = (states - states.mean(dim=0)).norm(dim=-1).median()
-        return states.mean(dim=0) + distance * vectors / vectors.norm(dim=-1, keepdim=True)
+        states = self._reference_states()[:, list(layers)].to(vectors)
+        distances = (states - states.mean(dim=0)).norm(dim=-1).median(dim=0).values
+        sizes = einops.reduce(vectors.norm(dim=-1) / distances, "row layer position -> row 1 1 1", "max")
+        _require_directions(sizes, ["every site" if len(layers) > 1 else sites_of(layers)[0]])
+        return states.mean(dim=0) + vectors / sizes
 
     def __repr__(self) -> str:
         layers = "all layers" if len(self.layers) == self.target.n_layers else f"layers {list(self.layers)}"
