@@ -3,6 +3,7 @@
 from typing import Unpack
 
 from ..hooks.activations import Activations
+from ..hooks.hook_points import Layers
 from ..hooks.interventions import Guidance, Hook
 from ..oracle.injection import own_layer_hooks
 from ..scope import Scope
@@ -17,6 +18,7 @@ class GuidedContinuation(Decoder):
 
     Args:
         scope: The model that the activations came from.
+        layers: The layers to transplant, by default all. The final state always is, and gives the keywords.
         keyword_count: The most keywords in the prompt.
         bias: What is added to later tokens' attention scores for the slot, which holds the activations.
         guidance: How far each token is pushed away from what follows a mean state and no keywords. 0 turns that
@@ -25,9 +27,18 @@ class GuidedContinuation(Decoder):
 
     name = "guided"
 
-    def __init__(self, scope: Scope, *, keyword_count: int = 6, bias: float = SLOT_BIAS, guidance: float = 0.7) -> None:
-        self.scope, self.sites, self.bias, self.guidance = scope, scope.sites(), bias, guidance
+    def __init__(
+        self,
+        scope: Scope,
+        *,
+        layers: Layers = None,
+        keyword_count: int = 6,
+        bias: float = SLOT_BIAS,
+        guidance: float = 0.7,
+    ) -> None:
+        self.scope, self.bias, self.guidance = scope, bias, guidance
         self._keywords = Keywords(scope, keyword_count)
+        self.sites = list(dict.fromkeys([*scope.sites(layers=layers), *self._keywords.sites]))
 
     def keywords(self, acts: Activations) -> list[list[str]]:
         """Each row's keywords, strongest first. This costs one token's pass a row, and writes nothing.
