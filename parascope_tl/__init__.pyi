@@ -1,3 +1,4 @@
+from .analysis.explorer import explore as explore
 from .analysis.forecasting import watch as watch
 from .analysis.patching import activation_patching as activation_patching
 from .analysis.patching import logit_difference as logit_difference

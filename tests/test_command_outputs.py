@@ -30,7 +30,7 @@ FLAGS = {
     "context_probe": "trained/context-probe.safetensors",
     "autoencoder": "trained/autoencoder",
 }
-POSITIONAL = {"corpus": "trained/corpus", "table": "scored.jsonl", "oracle": "trained/oracle"}
+POSITIONAL = {"corpus": "trained/corpus", "table": "scored.jsonl", "oracle": "trained/oracle", "prompt": "tasks"}
 FOREIGN = [".thesis.partial", "report.html", "results.csv", "config.json", "manifest.json", "job.json", "mine.jsonl"]
 FOREIGN += ["samples.jsonl", "probe.safetensors", "adapter_model.safetensors", "rubric.png", ".cache/mine"]
 SCORED = {"method": "m", "reference": "a", "candidate": "b", "document": 0, "paragraph": 0, "tokens": 1, "cosine": 0}

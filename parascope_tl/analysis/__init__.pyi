@@ -6,6 +6,8 @@ from .comparison import decode_all as decode_all
 from .comparison import held_out_rows as held_out_rows
 from .comparison import standard_decoders as standard_decoders
 from .comparison import with_shuffled as with_shuffled
+from .explorer import Explorer as Explorer
+from .explorer import explore as explore
 from .model_sweep import Sizes as Sizes
 from .model_sweep import Sweep as Sweep
 from .oracle_layers import Budget as Budget

@@ -1,3 +1,4 @@
+from .explorer import ExplorerView as ExplorerView
 from .plots import cumulative_bars as cumulative_bars
 from .plots import curves as curves
 from .plots import dots as dots

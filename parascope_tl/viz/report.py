@@ -1,7 +1,7 @@
 """One HTML page that needs no other file and no connection."""
 
 import base64
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 from jinja2 import Environment, PackageLoader
@@ -9,6 +9,9 @@ from matplotlib.figure import Figure
 
 from .plots import png
 from .views import View, bundle
+
+if TYPE_CHECKING:
+    from .explorer import ExplorerView
 
 _TEMPLATES = Environment(loader=PackageLoader("parascope_tl", "viz"), autoescape=True)
 
@@ -64,18 +67,23 @@ class Report:
         self.figures[name] = png(plot)
         self._parts.append(("figure", {"png": base64.b64encode(self.figures[name]).decode(), "caption": caption}))
 
-    def view(self, view: View) -> None:
+    def view(self, view: "View | ExplorerView") -> None:
         """Add an interactive view.
 
         Args:
-            view: What a `show` method returns.
+            view: What a `show` method or `Explorer.view` returns.
         """
-        self._parts.append(("view", view.fragment()))
+        self._parts.append(("view" if isinstance(view, View) else "explorer", view.fragment()))
 
     def html(self) -> str:
         """The whole page, which needs no other file and no connection."""
-        scripts = bundle() if any(kind == "view" for kind, _ in self._parts) else ""
-        return _TEMPLATES.get_template("report.html").render(title=self.title, parts=self._parts, scripts=scripts)
+        kinds = {kind for kind, _ in self._parts}
+        return _TEMPLATES.get_template("report.html").render(
+            title=self.title,
+            parts=self._parts,
+            scripts=bundle() if "view" in kinds else "",
+            themes="light" if kinds & {"view", "figure"} else "light dark",  # those are drawn on white
+        )
 
 
 def format_cell(cell: Any) -> str:

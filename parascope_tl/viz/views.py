@@ -33,7 +33,7 @@ class View:
     def fragment(self) -> str:
         """HTML for a page that already has `bundle()`."""
         name = f"view-{uuid.uuid4().hex}"
-        props = json.dumps(self.props).replace("<", "\\u003c")
+        props = script_json(self.props)
         return (
             f'{self.legend}<div id="{name}" class="tex2jax_ignore mathjax_ignore"></div>'
             f'<script>CircuitsVis.render("{name}", CircuitsVis.{self.component}, {props})</script>'
@@ -42,6 +42,11 @@ class View:
     def _repr_html_(self) -> str:
         # Each output carries the bundle, because notebook front ends may isolate outputs or clear one.
         return bundle() + self.fragment()
+
+
+def script_json(value: Any) -> str:
+    """JSON that no text within it can break out of a script element with."""
+    return json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")
 
 
 @cache
