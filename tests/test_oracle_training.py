@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from reference import Reference, assert_close
 
 import parascope_tl as pt
-from parascope_tl.analysis.oracle_layers import Budget, Variant, compare_layers
+from parascope_tl.analysis.oracle_layers import Budget, Variant, compare_layers, standard_variants
 from parascope_tl.cli import main
 from parascope_tl.oracle import trainer, training
 from parascope_tl.oracle.evaluation import evaluate
@@ -117,6 +117,18 @@ def test_ablation_finds_the_one_layer_that_an_oracle_reads(asker, tmp_path, monk
     assert (drops[0], drops[2]) == (0, 0)
     assert drops[1] > 0.2
     assert [value != 0 for value in study.show("kind").props["values"]] == [False, True, False]
+
+
+def test_the_untrained_comparison_gives_what_each_oracle_gives_alone(asker, tmp_path):
+    variants = standard_variants([1], best_layer=False, all_layers=3, trained=False)
+    study = compare_layers(asker, [TASK], tmp_path, variants, budget=Budget(12, 8, 8, 2, 1))
+    found = study.evaluation.answers.groupby("method").p_yes
+    for name, layers in [("3L, untrained", None), ("1L, untrained", 1)]:
+        alone = evaluate(
+            pt.Oracle.untrained(asker, layers=layers), [TASK], texts=8, formats=["candidates"], baselines=False
+        )
+        assert list(found.get_group(name)) == pytest.approx(list(alone.answers.p_yes[:8]), abs=1e-4)
+    assert [path.name for path in tmp_path.iterdir()] == [".cache"]
 
 
 def test_the_oracle_commands(asker, tmp_path, capsys):

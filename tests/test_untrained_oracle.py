@@ -20,7 +20,7 @@ QUESTION, OPENING, CANDIDATES = "What is it?", "It is the", ["sea", "moon"]
 
 @pytest.fixture(autouse=True)
 def fixed_opening(monkeypatch):
-    monkeypatch.setattr("parascope_tl.oracle.asking.answer_opening", lambda scope, question: OPENING)
+    monkeypatch.setattr(pt.Oracle, "opening", lambda oracle, question: OPENING)
 
 
 class ByHand:
@@ -151,12 +151,13 @@ def test_a_base_model_gets_a_document(folder_of, tmp_path):
     assert oracle.probabilities(acts, QUESTION, CANDIDATES).sea.nunique() == 3
 
 
-def test_references_read_under_a_hook_are_not_kept(llama):
-    acts, oracle = llama.capture(TEXTS, at=-1), pt.Oracle.untrained(llama)
-    with llama.hooks(pt.Add("blocks.0.hook_resid_post", value=vectors(32))):
+def test_references_read_under_a_hook_are_not_kept(load):
+    scope, untouched = load("llama"), load("llama")
+    acts, oracle = scope.capture(TEXTS, at=-1), pt.Oracle.untrained(scope)
+    with scope.hooks(pt.Add("blocks.0.hook_resid_post", value=vectors(32))):
         steered = oracle.probabilities(acts, QUESTION, CANDIDATES)
     plain = oracle.probabilities(acts, QUESTION, CANDIDATES)
-    assert plain.equals(pt.Oracle.untrained(llama).probabilities(acts, QUESTION, CANDIDATES))
+    assert plain.equals(pt.Oracle.untrained(untouched).probabilities(acts, QUESTION, CANDIDATES))
     assert not plain.equals(steered)
 
 

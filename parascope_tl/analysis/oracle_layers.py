@@ -148,6 +148,7 @@ def standard_variants(
     *,
     all_layers: int | None = None,
     injection: InjectionName = "own-layer",
+    trained: bool = True,
     untrained: bool = True,
 ) -> list[Variant]:
     """The write-up's comparisons.
@@ -159,16 +160,20 @@ def standard_variants(
         best_layer: Also try the one layer at which a linear probe does best.
         all_layers: The model's depth, to try every layer too.
         injection: That of the trained oracles. Beside own-layer ones, the largest is also trained as released.
-        untrained: Also try each count with no training.
+        trained: Train an oracle for each comparison.
+        untrained: Try each count with no training.
     """
     require_positive(layers=min(layers, default=0), resamples=min(resamples, default=0))
-    counts = [*sorted(layers, reverse=True), *([all_layers] if all_layers else []), *[None] * best_layer]
-    variants = [Variant(count, resamples[0], injection=injection) for count in counts]
+    counts = [*sorted(layers, reverse=True), *[None] * best_layer]
+    every = [all_layers] if all_layers else []
+    variants = [Variant(count, resamples[0], injection=injection) for count in counts + every]
     variants += [Variant(max(layers), ns, injection=injection) for ns in resamples]
     variants += [Variant(max(layers), resamples[0], injection="released")]
-    variants += [Variant(count, trained=False) for count in counts] * untrained
+    variants += [Variant(count, trained=False) for count in every + counts] * untrained
     if orders and (several := min((count for count in layers if count > 1), default=None)):
         variants += [Variant(several, order="layer"), Variant(several, order="position")]
+    if not (variants := [variant for variant in variants if trained or not variant.trained]):
+        raise ParascopeError("There is nothing to compare. Keep the trained oracles, the untrained ones or both.")
     return list(dict.fromkeys(variants))
 
 

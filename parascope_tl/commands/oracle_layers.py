@@ -22,8 +22,10 @@ class OracleLayers(Experiment, QuestionSettings):
     """How many layers each oracle reads."""
     all_layers: bool = True
     """Also read every layer."""
+    training: bool = True
+    """Train oracles. Without that, the comparison takes minutes."""
     untrained: bool = True
-    """Also test the untrained oracle on each set of layers."""
+    """Test the untrained oracle on each set of layers."""
     injection: Literal["own-layer", "released"] = "own-layer"
     """That of the trained oracles. The largest in --layers is also trained in the released format."""
     resamples: tuple[int, ...] = (1, 3)
@@ -51,6 +53,7 @@ class OracleLayers(Experiment, QuestionSettings):
     may_change = (
         "layers",
         "all_layers",
+        "training",
         "untrained",
         "injection",
         "paraphrases",
@@ -99,6 +102,7 @@ class OracleLayers(Experiment, QuestionSettings):
             self.best_layer,
             all_layers=scope.n_layers if self.all_layers else None,
             injection=self.injection,
+            trained=self.training,
             untrained=self.untrained,
         )
         if data.passages or data.instructions:

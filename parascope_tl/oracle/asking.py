@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any, Self, TypeVar, Unpack
+from weakref import WeakKeyDictionary
 
 import einops
 import pandas as pd
@@ -34,6 +35,8 @@ Readable = Activations | Sequence[Activations] | Float[Tensor, "*row d_model"]
 Value = TypeVar("Value")
 
 _ANSWER_TOKENS = 32
+# Openings and reference states depend on the base model alone, so all its oracles share them.
+_OF_BASE_MODELS: WeakKeyDictionary[Scope, dict[Hashable, Any]] = WeakKeyDictionary()
 
 
 class Oracle:
@@ -64,7 +67,8 @@ class Oracle:
             )
         self.layers = config.choose(layers, scope.n_layers)
         self.injection = Injection.of(self._answerer.codec, config)
-        self._cache: dict[Hashable, Any] = {}
+        self._scores_of_references: dict[Hashable, Any] = {}
+        self._of_base = _OF_BASE_MODELS.setdefault(scope, {})
 
     @classmethod
     def untrained(cls, scope: Scope, *, layers: Layers = None, target: Scope | None = None) -> Self:
@@ -286,7 +290,7 @@ class Oracle:
         Args:
             question: A plain question.
         """
-        return self._cached(question, lambda: answer_opening(self.base, question))
+        return self._cached(self._of_base, question, lambda: answer_opening(self.base, question))
 
     def score(self, queries: Sequence[Query], candidates: Sequence[str]) -> Float[Tensor, "query candidate"]:
         """As `probabilities`, where each row has a question of its own.
@@ -324,7 +328,9 @@ class Oracle:
     ) -> Float[Tensor, "text candidate"]:
         queries = [Query(states[list(layers)], layers, question) for states in self._reference_states()]
         key = (layers, question, tuple(candidates))
-        return self._cached(key, lambda: self._scores(queries, candidates, self.opening(question)))
+        return self._cached(
+            self._scores_of_references, key, lambda: self._scores(queries, candidates, self.opening(question))
+        )
 
     def _reference_states(self) -> Float[Tensor, "text layer 1 d_model"]:
         """The base model's. A fine-tune's own would cancel whatever it has changed in every text."""
@@ -335,15 +341,15 @@ class Oracle:
             vectors.fill(ends, progress=False)
             return torch.stack([vectors.of(end, vectors.layers) for end in ends])
 
-        return self._cached(None, capture)
+        return self._cached(self._of_base, None, capture)
 
-    def _cached(self, key: Hashable, make: Callable[[], Value]) -> Value:
+    def _cached(self, cache: dict[Hashable, Any], key: Hashable, make: Callable[[], Value]) -> Value:
         """Nothing is kept from a model with hooks on it, or used again once its weights have changed."""
         if (model := self.base.identity).edits:
             return make()
-        if (model, key) not in self._cache:
-            self._cache[model, key] = make()
-        return self._cache[model, key]
+        if (model, key) not in cache:
+            cache[model, key] = make()
+        return cache[model, key]
 
     def _instructed(self, question: str) -> str:
         return self.config.yes_no_instruction + question.removeprefix(self.config.yes_no_instruction)

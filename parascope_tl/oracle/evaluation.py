@@ -24,7 +24,7 @@ from ..scoring.statistics import auroc_interval, mean_interval
 from ..text.codec import Codec
 from ..viz import plots
 from ..viz.report import with_intervals
-from .answers import answer_opening, candidate_scores, without_bias
+from .answers import candidate_scores, without_bias
 from .asking import Oracle
 from .injection import Query, request_tokens
 from .questions import PARAPHRASES, Question, TargetVectors, at_the_end, other_label
@@ -262,7 +262,7 @@ def reading_answers(scope: Scope, eval_set: EvalSet) -> pd.DataFrame:
         question = str(eval_set.task.open_question)
         prompts, opening = (
             [prompt(text, question) for text in texts + wording()["references"]],
-            answer_opening(scope, question),
+            Oracle.untrained(scope).opening(question),
         )
         scores = candidate_scores(scope, prompts, eval_set.task.labels, opening=opening, any_case=True)
         probabilities = without_bias(scores[: len(texts)], scores[len(texts) :])
