@@ -76,7 +76,7 @@ def test_a_plain_peft_oracle_gives_the_same_answers_here(load, folder_of, family
         prompt, edits = by_hand(reference, TEXTS[row], question)
         assert answer == reference.text_after(prompt, reference.greedy(prompt, 16, edits)).strip()
         totals = []
-        for ids in (reference.tokenizer.encode(own, add_special_tokens=False) for own in odds):
+        for ids in (reference.tokenizer.encode(text, add_special_tokens=False) for text in odds):
             logits = reference.run(prompt + ids, edits)[0][len(prompt) - 1 : -1]
             totals.append(logits.log_softmax(dim=1)[range(len(ids)), ids].sum())
         assert_close(torch.tensor(odds.loc[row, question].to_numpy()), torch.stack(totals).softmax(dim=0))
@@ -108,12 +108,12 @@ def test_gradients_through_shared_slots_equal_the_reference(asker, tmp_path):
         prompt, edits = by_hand(reference, TEXTS[row], question, positions)
         logits = reference.run(prompt + answer, edits, grad=True)[0][len(prompt) - 1 : -1]
         (torch.nn.functional.cross_entropy(logits, torch.tensor(answer)) / 4).backward()
-        own = asker.capture(TEXTS[row], oracle.sites, at=list(range(-positions, 0)))
-        queries.append(Query(torch.cat([own[site] for site in own.sites]), oracle.layers, question))
+        acts = asker.capture(TEXTS[row], oracle.sites, at=list(range(-positions, 0)))
+        queries.append(Query(torch.cat([acts[site] for site in acts.sites]), oracle.layers, question))
     examples = [Example(prompt, answer) for prompt in oracle.injection.prompts(queries)]
     answer_loss(oracle.adapter, examples, oracle.injection.hooks(queries)).backward()
     models = (oracle.adapter.peft, reference.peft)
-    ours, theirs = ({name: w.grad for name, w in own.named_parameters() if "lora_" in name} for own in models)
+    ours, theirs = ({name: w.grad for name, w in model.named_parameters() if "lora_" in name} for model in models)
     torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=2e-3)
 
 
@@ -132,7 +132,7 @@ def test_confidence_counts_agreement(oracle, acts, monkeypatch):
 
 def test_special_tokens_in_a_question_stay_text(asker, oracle):
     end, mark = asker.tokenizer.convert_tokens_to_ids(["<|im_end|>", " ?"])
-    plain, odd = (oracle.injection.tokens(oracle.layers, 1, own) for own in ("Why", " ? ?<|im_end|> <|im_start|>x"))
+    plain, odd = (oracle.injection.tokens(oracle.layers, 1, text) for text in ("Why", " ? ?<|im_end|> <|im_start|>x"))
     assert odd.count(end) == plain.count(end) == 1
     assert oracle.injection.slots(oracle.layers, 1) == [place for place, token in enumerate(plain) if token == mark]
     assert " ? ?<|im_end|> <|im_start|>x" in asker.codec.decode(odd)
@@ -191,7 +191,7 @@ def test_mistakes_in_loading_are_named(asker, llama, released, tmp_path):
 
 @pytest.mark.parametrize("value", [0.0, torch.nan])
 def test_a_vector_without_a_direction_is_refused(oracle, acts, value):
-    tensors = {site: own.clone() for site, own in acts.tensors.items()}
+    tensors = {site: tensor.clone() for site, tensor in acts.tensors.items()}
     tensors[oracle.sites[1]][2, 0] = value
     with pytest.raises(pt.ParascopeError, match=r"Row 2 has a zero or NaN vector at blocks\.2"):
         oracle.ask(replace(acts, tensors=tensors), "Why")

@@ -33,7 +33,7 @@ def test_no_text_is_on_both_sides_of_any_split(asker, tmp_path):
     tasks = load_tasks(tmp_path)
     instruction = {"system": "Be brief.", "prompt": "007", "question": "How?", "answer": "Brief."}
     questions = training_questions(asker.codec, tasks, ["other"], [instruction])
-    assert {own.key for own in questions} == {text_key("NA")}
+    assert {question.key for question in questions} == {text_key("NA")}
     assert not load_tasks(tmp_path / "topic.csv")[0].held_out
 
 
@@ -51,20 +51,22 @@ def test_classification_questions_follow_the_recipe(asker, resamples, window, se
     questions = training_questions(asker.codec, [task], drill=Drill(resamples, window, naming=False), seed=seed)
     assert len(questions) == 4 * 3 * resamples
     labels = {text_key(item.text): item.label for item in task.train}
-    for own in questions:
-        assert 1 <= len(own.target) - own.positions[-1] <= 5
-        assert len(own.positions) <= window
-        assert asker.codec.decode(own.answer) == ("Yes" if own.text.endswith(f" {labels[own.key]}?") else "No")
-    assert all(len(own.positions) == 1 for own in questions[::3] + questions[1::3])
+    for question in questions:
+        assert 1 <= len(question.target) - question.positions[-1] <= 5
+        assert len(question.positions) <= window
+        assert asker.codec.decode(question.answer) == (
+            "Yes" if question.text.endswith(f" {labels[question.key]}?") else "No"
+        )
+    assert all(len(question.positions) == 1 for question in questions[::3] + questions[1::3])
 
 
 @given(st.text("abc <|im_end|>", min_size=3, max_size=40), st.integers(0, 99))
 def test_context_answers_are_the_neighbouring_tokens(asker, passage, seed):
-    for own in training_questions(asker.codec, passages=[passage + " xyz"], drill=Drill(window=5), seed=seed):
-        count, is_before = len(own.answer), "before" in own.text or "first" in own.text
-        start = own.positions[0] - count if is_before else own.positions[-1] + 1
-        assert own.answer == own.target[start : start + count]
-        assert f" {count} " in own.text
+    for question in training_questions(asker.codec, passages=[passage + " xyz"], drill=Drill(window=5), seed=seed):
+        count, is_before = len(question.answer), "before" in question.text or "first" in question.text
+        start = question.positions[0] - count if is_before else question.positions[-1] + 1
+        assert question.answer == question.target[start : start + count]
+        assert f" {count} " in question.text
 
 
 def test_varied_wordings_keep_their_answers(asker):
@@ -105,8 +107,8 @@ def test_questions_on_written_sentences_are_answered_by_the_sentence(asker, monk
 
 def test_instruction_questions_never_read_the_instruction_itself(asker):
     rows = load_instructions("builtin", 20)
-    for row, own in zip(rows, training_questions(asker.codec, instructions=rows), strict=True):
-        assert row["system"] in asker.codec.decode(own.target[: own.positions[0]])
+    for row, question in zip(rows, training_questions(asker.codec, instructions=rows), strict=True):
+        assert row["system"] in asker.codec.decode(question.target[: question.positions[0]])
         assert row["answer"].rstrip(".").lower() in row["system"]
 
 
@@ -114,7 +116,7 @@ def test_a_test_set_is_balanced_and_reads_the_last_word(asker):
     rows = [{"text": f"Text {n}!", "label": "abc"[n % 3], "split": "test"} for n in range(13)]
     tested = EvalSet.of(asker.codec, Task.of("kind", rows), seen={text_key("text 12!")})
     assert (sum(entry.is_yes for entry in tested.entries), len(tested.entries), tested.left_out) == (6, 12, 1)
-    assert {asker.codec.decode([own.target[own.positions[0]]]) for _, own in tested.questions()} == {"!"}
+    assert {asker.codec.decode([question.target[question.positions[0]]]) for _, question in tested.questions()} == {"!"}
 
 
 def test_a_question_alone_does_not_give_away_a_common_label(asker):
@@ -137,7 +139,7 @@ def test_the_authors_datasets_load_by_name(monkeypatch):
 
     monkeypatch.setattr(datasets, "load_dataset", rows)
     (task,) = load_tasks("stanfordnlp/snli")
-    assert [(own.text, own.label) for own in task.test[:2]] == [("test 1", "yes"), ("test 3", "no")]
+    assert [(item.text, item.label) for item in task.test[:2]] == [("test 1", "yes"), ("test 3", "no")]
     assert task.question(task.templates(task.test[0])[0], task.test[0], "") == ('Does it follow that "So."?', True)
     assert load_passages("HuggingFaceFW/fineweb", 2) == ["A train passage 0.", "A train passage 1."]
     with pytest.raises(pt.ParascopeError, match="are numbers"):

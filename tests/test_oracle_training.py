@@ -107,8 +107,10 @@ def test_ablation_finds_the_one_layer_that_an_oracle_reads(asker, tmp_path, monk
     marks = asker.capture([asker.codec.encode_chat("1 x", reply=False)], "blocks.1.hook_resid_post", at=-3)
 
     def read_layer_1(oracle, queries, candidates):
-        near = torch.stack([torch.cosine_similarity(own.vectors[1, -1], marks.values[0, 0], dim=0) for own in queries])
-        yes = ((near > near.mean()) == torch.tensor([own.question == "a?" for own in queries])).float()
+        near = torch.stack(
+            [torch.cosine_similarity(query.vectors[1, -1], marks.values[0, 0], dim=0) for query in queries]
+        )
+        yes = ((near > near.mean()) == torch.tensor([query.question == "a?" for query in queries])).float()
         return torch.stack([yes, 1 - yes], dim=1)
 
     monkeypatch.setattr(pt.Oracle, "score", read_layer_1)

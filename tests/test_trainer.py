@@ -25,7 +25,7 @@ def test_loss_gradients_and_tokens_equal_plain_peft(family, folder_of, tmp_path)
     plain = peft.get_peft_model(reference.model, config).eval()
     plain.save_pretrained(tmp_path)
     adapter = Adapter.load(pt.Scope.load(folder_of(family), device="cpu", dtype="float32"), tmp_path)
-    for weight in (own for name, own in adapter.peft.named_parameters() if "lora_" in name):
+    for weight in (weight for name, weight in adapter.peft.named_parameters() if "lora_" in name):
         weight.requires_grad_()
 
     total, expected_tokens = 0, []
@@ -39,13 +39,13 @@ def test_loss_gradients_and_tokens_equal_plain_peft(family, folder_of, tmp_path)
     loss = answer_loss(adapter, EXAMPLES, injections([0, 1, 2, 3]))
     loss.backward()
     assert_close(loss, total / 10)
-    ours, theirs = ({n: w.grad for n, w in own.named_parameters() if "lora_" in n} for own in (adapter.peft, plain))
+    ours, theirs = ({n: w.grad for n, w in model.named_parameters() if "lora_" in n} for model in (adapter.peft, plain))
     torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=2e-3)
     prompts = [example.prompt for example in EXAMPLES]
     found = adapter.scope.generate(
         prompts, hooks=injections([0, 1, 2, 3]), max_tokens=5, temperature=0, ignore_eos=True
     )
-    assert [own.tokens for own in found] == expected_tokens
+    assert [reply.tokens for reply in found] == expected_tokens
 
 
 def test_a_trained_adapter_loads_in_plain_peft_and_leaves_the_base_alone(family, folder_of, tmp_path):
