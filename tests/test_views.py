@@ -55,6 +55,12 @@ def test_notebook_views_show_markup_as_text(shown, llama):
     assert shown(document.show()._repr_html_(), views=1).count(BOUNDARY_MARK) == len(MARKUP)
 
 
+def test_each_notebook_view_works_alone_and_carries_a_compressed_bundle(shown):
+    outputs = [token_view([f"view{number}"])._repr_html_() for number in range(20)]
+    assert max(map(len, outputs)) < 600_000
+    assert shown("".join(outputs[1:]), views=19).split() == [f"view{number}" for number in range(1, 20)]
+
+
 def test_a_report_shows_markup_as_text_and_holds_the_bundle_once(shown):
     hostile = " ".join(MARKUP)
     curve = pd.DataFrame({"x": [0, 1], "mean": 0.5, "low": 0.4, "high": 0.6, "line": r"$\bad$", "panel": hostile})

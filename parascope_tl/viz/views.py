@@ -1,5 +1,7 @@
 """Showing a model's text safely: as circuitsvis views, offline and escaped, or in a terminal."""
 
+import base64
+import gzip
 import html
 import json
 import math
@@ -14,6 +16,7 @@ from typing import Any
 from ..errors import ParascopeError
 
 BOUNDARY_MARK = "▌"
+_LIBRARY = "window.parascopeCircuitsVis"
 
 
 @dataclass(frozen=True)
@@ -33,14 +36,15 @@ class View:
     def fragment(self) -> str:
         """HTML for a page that already has `bundle()`."""
         name = f"view-{uuid.uuid4().hex}"
-        props = script_json(self.props)
+        render = f'library.render("{name}", library.{self.component}, {script_json(self.props)})'
         return (
             f'{self.legend}<div id="{name}" class="tex2jax_ignore mathjax_ignore"></div>'
-            f'<script>CircuitsVis.render("{name}", CircuitsVis.{self.component}, {props})</script>'
+            f"<script>{_LIBRARY}.then(library => {render})</script>"
         )
 
     def _repr_html_(self) -> str:
-        # Each output carries the bundle, because notebook front ends may isolate outputs or clear one.
+        # Each output carries the bundle. Were it in one output only, rerunning or clearing that cell would blank the
+        # other views when the notebook is next opened, and some front ends give each output a frame of its own.
         return bundle() + self.fragment()
 
 
@@ -51,9 +55,13 @@ def script_json(value: Any) -> str:
 
 @cache
 def bundle() -> str:
-    script = files("circuitsvis").joinpath("dist/cdn/iife.js").read_text(encoding="utf-8")
-    script = re.sub(r"//# sourceMappingURL=.*", "", script).replace("</script", "<\\/script")
-    return f"<script>{script}\nwindow.CircuitsVis = CircuitsVis;</script>"
+    """circuitsvis, compressed. A page unpacks and runs it once, however many copies it has."""
+    code = files("circuitsvis").joinpath("dist/cdn/iife.js").read_text(encoding="utf-8")
+    code = re.sub(r"//# sourceMappingURL=.*", "", code) + "\nreturn CircuitsVis"
+    packed = base64.b64encode(gzip.compress(code.encode(), mtime=0)).decode()
+    stream = f'new Response(Uint8Array.from(atob("{packed}"), byte => byte.charCodeAt(0))).body'
+    text = f'new Response({stream}.pipeThrough(new DecompressionStream("gzip"))).text()'
+    return f"<script>{_LIBRARY} ??= {text}.then(code => new Function(code)())</script>"
 
 
 def token_view(
