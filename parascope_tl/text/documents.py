@@ -1,6 +1,7 @@
 """A prompt and the text that answers it, cut into paragraphs."""
 
 import html
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
