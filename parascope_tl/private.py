@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_MODULE_NAMES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
+_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_MODULE_NAMES = ("_modules", "_parameters", "_buffers", *_HOOK_TABLES)
 _MODEL_NAMES = ("_supports_sdpa", "_supports_attention_backend")
 _WRAPPED = "_original_component"
 
@@ -66,9 +67,9 @@ def has_processed_weights(bridge: Any) -> bool:
     return bool(getattr(bridge, "_weights_processed", bridge.compatibility_mode))
 
 
-def hook_tables(module: nn.Module) -> list[dict[int, Callable[..., Any]]]:
-    """A module's forward hooks, by torch's number for each."""
-    return [table for name in _MODULE_NAMES[-2:] if (table := getattr(module, name, None))]
+def hook_tables(module: nn.Module, backward: bool = False) -> list[dict[int, Callable[..., Any]]]:
+    """A module's forward hooks, and any `backward` ones, by torch's number for each."""
+    return [table for name in _HOOK_TABLES[: 4 if backward else 2] if (table := getattr(module, name, None))]
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

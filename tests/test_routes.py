@@ -1,9 +1,11 @@
 """Whatever a user does to a model or asks of it, every route gives what plain transformers gives."""
 
 import re
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import peft
 import pytest
 import tiny
 import torch
@@ -19,6 +21,7 @@ from parascope_tl.engine import engine
 
 SITE, LAST = "blocks.1.hook_resid_post", "blocks.2.hook_resid_post"
 GREEDY = {"temperature": 0.0, "ignore_eos": True}
+AS_GREEDY = {"do_sample": False, "stop_at_eos": False, "verbose": False}
 LETTER = pt.BoundaryRule("letter", "[a-h]")
 V = vectors(32)
 
@@ -169,9 +172,10 @@ def test_the_result_is_that_of_the_model_whatever_was_changed(folder_of, change,
     assert_close(scope.capture([tokens], LAST, at=-1).values[0, 0], expected)
 
 
-def test_dropout_is_not_shared_between_samples(folder_of):
+@pytest.mark.parametrize("part", [lambda model: model.original_model, lambda model: model.blocks[1]])
+def test_dropout_is_not_shared_between_samples(folder_of, part):
     scope = pt.Scope.load(folder_of("gpt2"))
-    scope.model.original_model.train()
+    part(scope.model).train()
     torch.manual_seed(0)
     assert len({tuple(s.tokens) for s in scope.generate([[5, 6]], samples=8, max_tokens=6, **GREEDY)}) > 1
 
@@ -305,10 +309,84 @@ def test_a_private_name_that_is_gone_leads_to_the_reference_route(folder_of, lla
     assert scope.generate([[5, 6], [7]], hooks=[pt.Patch(SITE, -1, V)], max_tokens=4) == expected
 
 
-@pytest.mark.parametrize("change", [scale_attention, wrap_forward])
+@pytest.mark.parametrize("change", [scale_attention, swap_activation, wrap_forward])
 def test_work_is_not_reused_after_a_setting_or_a_module_has_changed(folder_of, change, tmp_path):
     scope = pt.Scope.load(folder_of("llama"))
     pt.write_corpus(scope, ["The sea"], tmp_path, max_tokens=3)
     change(scope.model, scope.model.original_model.model.layers)
     with pytest.raises(pt.ParascopeError, match="cannot be compared"):
         pt.write_corpus(scope, ["The sea"], tmp_path, max_tokens=3)
+
+
+def test_a_change_before_the_first_call_changes_the_cache_key(folder_of, llama):
+    scope = pt.Scope.load(folder_of("llama"))
+    widen_epsilon(scope.model, scope.model.original_model.model.layers)
+    assert scope.cache_key != llama.cache_key
+
+
+@pytest.mark.parametrize("switch", [lambda x: x.enable_adapters(False), lambda x: x.set_scale("default", 0.3)])
+def test_an_adapter_that_is_switched_or_scaled_is_followed(folder_of, switch):
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(hf.AutoModelForCausalLM.from_pretrained(folder_of("llama")), config).eval()
+    scope, (tokens,) = pt.Scope(model), random_tokens(7)
+    before, key = scope.logits([tokens]), scope.cache_key
+    for module in {*model.modules(), *scope.model.original_model.modules()}:
+        if isinstance(module, peft.tuners.lora.LoraLayer):
+            switch(module)
+    assert_close(scope.logits([tokens])[0, 0], model(torch.tensor([tokens])).logits[0, -1].detach())
+    assert not torch.allclose(scope.logits([tokens]), before, atol=1e-2) and scope.cache_key != key
+
+
+def test_a_backward_hook_fires(folder_of):
+    scope, seen = pt.Scope.load(folder_of("llama")), []
+    scope.model.add_hook(SITE, lambda gradient, hook: seen.append(gradient), dir="bwd")
+    for route in (scope, slow(scope)):
+        route.log_probs([[5, 6, 7]], [[8, 9]], gradients=True).sum().backward()
+    assert_close(*seen)
+
+
+def test_captured_attention_scores_hold_the_bias_on_every_route(llama):
+    site, bias = "blocks.0.attn.hook_attn_scores", [pt.AttentionBias(2, 5.0)]
+    plain, *biased = (
+        scope.capture([[5, 6, 7, 8]], site, at=-1, hooks=hooks).values[..., 2]
+        for scope, hooks in [(llama, []), (llama, bias), (slow(llama), bias)]
+    )
+    assert_close(torch.cat(biased), torch.cat([plain + 5] * 2))
+
+
+def test_a_window_that_the_model_does_not_declare_is_not_applied(folder_of, tmp_path):
+    shutil.copytree(folder_of("llama"), tmp_path, dirs_exist_ok=True)
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text().replace("{", '{"sliding_window": 4,', 1))
+    scope, (start,) = pt.Scope.load(tmp_path), random_tokens(12)
+    assert scope.model.original_model.config.sliding_window == 4
+    assert_close(*(route.logits([[*start, 5], [*start, 6]]) for route in (scope, slow(scope))))
+
+
+def test_an_edit_that_was_reset_is_not_silently_lost(folder_of):
+    scope = pt.Scope.load(folder_of("llama"))
+    with scope.hooks(pt.Add(SITE, -1, V)), pytest.raises(pt.ParascopeError, match="reset_hooks"):
+        scope.model.reset_hooks()
+        scope.logits([[5, 6]])
+
+
+def test_a_tensor_that_a_hook_keeps_is_not_overwritten(llama):
+    site, kept = "blocks.1.hook_resid_mid", []
+    llama.logits([[5, 6]], hooks=[(site, lambda state, hook: kept.append(state) or 2 * state)])
+    assert_close(kept[0][0, -1], llama.capture([[5, 6]], site, at=-1).values[0, 0])
+
+
+@pytest.mark.parametrize("site", ["hook_embed", SITE])
+@pytest.mark.parametrize("at", [-1, -3, 4, slice(-1, None)])
+def test_the_models_own_generate_is_edited_in_the_same_places(load, site, at):
+    scope, (tokens,), edit = load("llama"), random_tokens(7), pt.Add(site, at, 3 * V)
+    with scope.hooks(edit):
+        for _ in range(2):
+            written = scope.model.generate(torch.tensor([tokens]), max_new_tokens=6, **AS_GREEDY)[0, 7:].tolist()
+    assert written == scope.generate([tokens], hooks=[edit], max_tokens=6, **GREEDY)[0].tokens
+
+
+def test_an_edit_is_refused_in_a_recurrent_models_own_generate(folder_of):
+    scope = pt.Scope.load(folder_of("mamba"))
+    with scope.hooks(pt.Add(SITE, -1, V)), pytest.raises(pt.ParascopeError, match=r"scope\.generate"):
+        scope.model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=3, **AS_GREEDY)

@@ -27,8 +27,8 @@ Tokens = Int[Tensor, "batch token"]
 Mask = Bool[Tensor, "batch key"]
 Logits = Float[Tensor, "batch token vocab"]
 AnyCache = KVCache | ModelCache | None
-OnCall = Callable[[Tensor, Tensor | None, int], None]
-"""Receives a call's tokens, its attention mask if it has one, and how many tokens are cached."""
+OnCall = Callable[[Tensor, Tensor | None, int | None], None]
+"""Receives a call's tokens, its attention mask if it has one, and how many tokens are cached if that is known."""
 
 
 def call_transformers(
@@ -109,7 +109,8 @@ class BridgeBackend(Backend):
             inputs = [*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")]
             cache = kwargs.get("past_key_values")
             tokens = next(given for given in inputs if given is not None)
-            on_call(tokens, kwargs.get("attention_mask"), 0 if cache is None else cache.get_seq_length())
+            cached = 0 if cache is None else cache.get_seq_length()
+            on_call(tokens, kwargs.get("attention_mask"), cached if kwargs.get("cache_params") is None else None)
 
         return [self.root.register_forward_pre_hook(report, with_kwargs=True)]
 
@@ -181,18 +182,32 @@ class HookedBackend(Backend):
     def watch_calls(self, on_call: OnCall) -> list[RemovableHandle]:
         # `generate` and `run_with_hooks` bypass the model's own __call__, so listen at its first modules.
         embedded: list[Tensor] = []
+        entry: Any = None
+
+        def cached() -> int:
+            return 0 if entry is None else entry.past_keys.shape[1]
+
+        def before_model(module: nn.Module, args: tuple, kwargs: dict) -> None:
+            nonlocal entry
+            entry = None if kwargs.get("past_kv_cache") is None else kwargs["past_kv_cache"][0]
 
         def before_embed(module: nn.Module, args: tuple) -> None:
             embedded[:] = args[:1]
+            # `generate` embeds each sampled token by itself, before the pass that takes the cache.
+            on_call(args[0], None, cached() if args[0].shape[1] == 1 else 0)
 
         def before_block(module: nn.Module, args: tuple, kwargs: dict) -> None:
+            nonlocal entry
             entry = kwargs.get("past_kv_cache_entry")
             tokens = embedded.pop() if embedded and embedded[0].shape == args[0].shape[:2] else args[0]
-            on_call(tokens, kwargs.get("attention_mask"), 0 if entry is None else entry.past_keys.shape[1])
+            on_call(tokens, kwargs.get("attention_mask"), cached())
+            entry = (
+                None if isinstance(entry, _LensCacheEntry) else entry
+            )  # the cache of a pass of ours ends with that call
 
         return [
+            self.model.register_forward_pre_hook(before_model, with_kwargs=True),
             self.model.embed.register_forward_pre_hook(before_embed),
-            self.model.embed.register_forward_pre_hook(lambda _, args: on_call(args[0], None, 0)),
             self.model.blocks[0].register_forward_pre_hook(before_block, with_kwargs=True),
         ]
 

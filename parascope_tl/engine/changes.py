@@ -20,7 +20,7 @@ _PLAIN = (bool, int, float, str, type(None))
 # These change by themselves, and no result depends on them.
 _NOT_SETTINGS = {"training", "device", "output_attentions", "output_hidden_states", "use_cache", "name"}
 
-Settings = dict[tuple[int, str], Any]
+Settings = dict[tuple[str, str], Any]
 
 
 def is_library_code(function: Any) -> bool:
@@ -30,11 +30,11 @@ def is_library_code(function: Any) -> bool:
 
 
 def foreign_hooks(
-    modules: Iterable[nn.Module], ours: Collection[int]
+    modules: Iterable[nn.Module], ours: Collection[int], backward: bool = False
 ) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:
     """The hooks that are neither positioned ones of ours nor a library's housekeeping."""
     for module in modules:
-        for table in private.hook_tables(module):
+        for table in private.hook_tables(module, backward):
             yield from ((module, table[number]) for number in users_hooks(module, table) if number not in ours)
 
 
@@ -50,25 +50,15 @@ class Snapshot:
 
     def __init__(self, modules: Sequence[nn.Module], configs: Sequence[Any]) -> None:
         self._modules = [module for module in modules if type(module) is not HookPoint]
-        self._owners = [*self._modules, *configs]
         self._parts: list[Any] = [*modules]
         for module in self._modules:
             self._parts += (type(module).forward, *private.tensors(module))
             self._parts += [value for name, value in vars(module).items() if name[0] != "_" and name != "training"]
-        self._configs = repr([_public(config) for config in configs])
+        self._printed = repr([*map(_public, configs), *filter(None, map(_adapter_switches, self._modules))])
 
     def __eq__(self, other: Any) -> bool:
         same_parts = len(self._parts) == len(other._parts) and all(map(operator.is_, self._parts, other._parts))
-        return same_parts and self._configs == other._configs
-
-    def settings(self) -> Settings:
-        """The numbers and switches, such as a norm's epsilon, each under its owner's id and its name."""
-        return {
-            (id(owner), name): value if isinstance(value, _PLAIN) else repr(value)
-            for owner in self._owners
-            for name, value in _public(owner).items()
-            if isinstance(value, _PLAIN) or (not isinstance(owner, nn.Module) and isinstance(value, dict | list))
-        }
+        return same_parts and self._printed == other._printed
 
     def foreign_code(self) -> str | None:
         """The name of a module whose forward pass is the user's."""
@@ -76,6 +66,27 @@ class Snapshot:
             if not is_library_code(vars(module).get("forward") or type(module).forward):
                 return type(module).__name__
         return None
+
+
+def settings_of(roots: Sequence[nn.Module], configs: Sequence[Any]) -> Settings:
+    """Each module's class, numbers and switches, such as a norm's epsilon, under its place and the setting's name."""
+    found: Settings = {}
+    for number, root in enumerate(roots):
+        for place, module in root.named_modules(prefix=str(number)):
+            if type(module) is not HookPoint:
+                found |= {(place, name): value for name, value in _public(module).items() if isinstance(value, _PLAIN)}
+                found |= {(place, "class of a module"): type(module), (place, "adapter"): _adapter_switches(module)}
+    for number, config in enumerate(configs):
+        values = _public(config).items()
+        found |= {(f"config {number}", name): repr(v) for name, v in values if isinstance(v, (*_PLAIN, dict, list))}
+    return found
+
+
+def _adapter_switches(module: Any) -> str | None:
+    """PEFT changes these in place."""
+    if "merged_adapters" not in vars(module):
+        return None
+    return repr([module.disable_adapters, module.active_adapters, module.merged_adapters, vars(module).get("scaling")])
 
 
 def _public(owner: Any) -> dict[str, Any]:

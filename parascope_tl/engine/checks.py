@@ -89,7 +89,7 @@ class ModelChecks:
             return self.takes_trees
         if bridged not in self._takes_masks:
             model = self._backend.root if bridged else self.unbridged.model  # type: ignore[union-attr]
-            is_known = self._backend.config is not None and "chunked_attention" not in masks.layer_kinds(model)
+            is_known = self._backend.config is not None and masks.has_known_windows(model)
             self._takes_masks[bridged] = is_known and self._holds(partial(self._follows_masks, model))
         return self._takes_masks[bridged]
 
@@ -155,9 +155,8 @@ class ModelChecks:
         root = self._backend.root
         if self._backend.config is None:
             return True
-        return (
-            private.has_standard_attention(root) and not self.is_recurrent and masks.layer_kinds(root) <= _PLAIN_LAYERS
-        )
+        has_plain_layers = masks.layer_kinds(root) <= _PLAIN_LAYERS and masks.has_known_windows(root)
+        return private.has_standard_attention(root) and not self.is_recurrent and has_plain_layers
 
     @cached_property
     def _stream(self) -> set[nn.Module]:

@@ -20,7 +20,7 @@ from ..hooks.hook_points import SUBLAYER_OUTPUTS, HookPoints
 from ..hooks.interventions import Hook
 from ..hooks.positions import Sequences, TokenMap
 from .backends import AdapterBackend, Backend, backend_of
-from .changes import Settings, Snapshot, foreign_hooks
+from .changes import Settings, Snapshot, foreign_hooks, settings_of
 from .checks import ModelChecks
 from .executor import ClearPadding, Executor, RunningPass
 from .kernels import attention_for_changing_shapes, fast_kernels
@@ -72,6 +72,7 @@ class Engine:
         self._changed_setting: str | None = None
         self._foreign_code: str | None = None
         self._lock, self._calls_begun, self._calls_ended = threading.RLock(), 0, 0
+        self._refresh()
 
     @property
     def device(self) -> torch.device:
@@ -150,6 +151,12 @@ class Engine:
 
     def _begin(self, stack: ExitStack, call: Call, helpers: Sequence[PositionedHook]) -> tuple[Situation, Route]:
         self._refresh()
+        for hook, number in self._positioned.items():
+            if all(handle.hook.id != number for handle in self.points[hook.site].fwd_hooks):
+                raise ParascopeError(
+                    f"The edit at {hook.site} was taken off inside scope.hooks, as model.reset_hooks() does. "
+                    "Enter the block again."
+                )
         if self.dtype == torch.float16:
             for site in self.points.select("hook_resid_post"):
                 self._add(stack, site, ClearPadding(site, self._running_pass.ours))
@@ -157,14 +164,16 @@ class Engine:
         self._attach(stack, call.contrast_hooks, contrast=True)
         for helper in helpers:
             self._add(stack, helper.site, helper)
-        hooked = foreign_hooks([*self._modules, *self._custom_points.values()], set(self._positioned.values()))
+        modules, ours = [*self._modules, *self._custom_points.values()], set(self._positioned.values())
+        hooked = foreign_hooks(modules, ours, backward=call.gradients)
+        is_training = any(module.training for module in self._modules if type(module) is not HookPoint)
         situation = Situation(
             fast=call.fast,
             device_type=self.device.type,
             missing_name=private.missing(self.backend.root),
             changed_setting=self._changed_setting,
             foreign_code=self._foreign_code,
-            has_dropout=self.backend.root.training and not isinstance(self.backend, AdapterBackend),
+            has_dropout=is_training and not isinstance(self.backend, AdapterBackend),
             plain_hooks={module: getattr(module, "name", None) or type(module).__name__ for module, _ in hooked},
             positioned={h: self.points[h.site] for h in self._positioned if not isinstance(h, ScoreBiasHook)},
             biases=list(self._biases),
@@ -206,13 +215,14 @@ class Engine:
         if private.missing(self.backend.root):
             return
         config, self._modules = self.backend.config, private.walk([self.model, self.backend.root])
-        snapshot = Snapshot(self._modules, [self.model.cfg, *([config, config.get_text_config()] if config else [])])
+        configs = [self.model.cfg, *([config, config.get_text_config()] if config else [])]
+        snapshot = Snapshot(self._modules, configs)
         if self._snapshot is not None and snapshot == self._snapshot:
             return
         self._name_points()
         self.kept_steps.clear()
         self.checks, self._snapshot = ModelChecks(self.backend, self.points), snapshot
-        self._foreign_code, settings = snapshot.foreign_code(), snapshot.settings()
+        self._foreign_code, settings = snapshot.foreign_code(), settings_of([self.model, self.backend.root], configs)
         if not self._first_settings or isinstance(self.backend, AdapterBackend):  # which has no bridge to differ from
             self._first_settings = settings
         changed = (
@@ -242,9 +252,12 @@ class Engine:
             self._lock.release()
 
     def _note_direct_call(
-        self, describe: Callable[[list[list[int]]], Sequences], tokens: Tensor, mask: Tensor | None, cached: int
+        self, describe: Callable[[list[list[int]]], Sequences], tokens: Tensor, mask: Tensor | None, cached: int | None
     ) -> None:
         if self._running_pass.ours():
+            return
+        if cached is None:
+            self._running_pass.forget_direct_call()
             return
         ids = tokens.cpu() if tokens.ndim == 2 else torch.zeros(tokens.shape[:2], dtype=torch.long)
         real = self._real_tokens(ids, cached) if mask is None or mask.ndim != 2 else mask.bool().cpu()

@@ -36,7 +36,10 @@ class RunningPass(threading.local):
     def any(self) -> TokenMap:
         if token_map := self._ours or self._direct:
             return token_map
-        raise ParascopeError("An intervention fired outside a pass of the whole model. Call scope.model itself.")
+        raise ParascopeError(
+            "An intervention fired where the tokens' positions are not known: outside a pass of the whole model, or "
+            "on a recurrent model's own cache. Use scope.generate, or call scope.model on whole inputs."
+        )
 
     @contextmanager
     def holding(self, token_map: TokenMap) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """Attention masks that transformers cannot infer from padding: for trees, biases, and steps of a static shape."""
 
+import inspect
 from typing import Any
 
 import einops
@@ -14,6 +15,15 @@ CustomMask = Additive | dict[str, Additive | None]
 
 def layer_kinds(model: Any) -> set[str]:
     return set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+
+
+def has_known_windows(model: Any) -> bool:
+    """A config may carry a window that its class does not declare, and that the model may or may not use."""
+    config = model.config.get_text_config()
+    is_declared = layer_kinds(model) or "sliding_window" in inspect.signature(type(config)).parameters
+    return "chunked_attention" not in layer_kinds(model) and bool(
+        is_declared or not getattr(config, "sliding_window", 0)
+    )
 
 
 def ancestors(positions: Positions) -> Bool[Tensor, "batch query key"]:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -177,22 +177,25 @@ def to_lens_hooks(
 @contextmanager
 def attached(model: Any, point: Any, site: str, function: Callable[..., Any], is_custom: bool) -> Iterator[int]:
     """Keep one hook on a hook point, and yield torch's number for it. Only that hook comes off again."""
-    try:
-        if is_custom:  # the model does not know its name
-            point.add_hook(function)
-        else:
-            model.add_hook(point.name, function)
-    except (AssertionError, ValueError) as error:
-        raise ParascopeError(f"{site} is switched off in TransformerLens: {error}") from error
-    handle = point.fwd_hooks[-1]
-    write_back = point.register_forward_hook(_write_back) if site.endswith("hook_resid_mid") else None
-    try:
-        yield handle.hook.id
-    finally:
-        handle.hook.remove()
-        point.fwd_hooks[:] = [other for other in point.fwd_hooks if other is not handle]
-        if write_back:
-            write_back.remove()
+    is_first = isinstance(function, ScoreBiasHook)  # as a bias in the mask is, for whatever reads the scores
+    with ExitStack() as stack:
+        if site.endswith("hook_resid_mid") and not isinstance(function, PositionedHook):
+            stack.enter_context(point.register_forward_hook(lambda _, __, out: out.clone()))  # it may keep the tensor
+        try:
+            if is_custom or is_first:  # the model does not know a custom name
+                point.add_hook(function, prepend=is_first)
+            else:
+                model.add_hook(point.name, function)
+        except (AssertionError, ValueError) as error:
+            raise ParascopeError(f"{site} is switched off in TransformerLens: {error}") from error
+        handle = point.fwd_hooks[0 if is_first else -1]
+        if site.endswith("hook_resid_mid"):
+            stack.enter_context(point.register_forward_hook(_write_back))
+        try:
+            yield handle.hook.id
+        finally:
+            handle.hook.remove()
+            point.fwd_hooks[:] = [other for other in point.fwd_hooks if other is not handle]
 
 
 def _write_back(point: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
