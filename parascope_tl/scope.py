@@ -30,8 +30,8 @@ from .hooks.inputs import Inputs
 from .hooks.interventions import Guidance, Hook
 from .hooks.positions import At, Sequences, has_key_axis
 from .text import documents
-from .text.boundaries import BoundaryRule, as_rule
-from .text.codec import Codec, Prompt, is_conversation
+from .text.boundaries import BoundaryRule, as_rule, may_become_marker
+from .text.codec import Codec, Prompt, as_messages, is_conversation
 from .text.documents import Document
 from .text.sampling import Generation, Sampling, SamplingOptions, shows_sampling
 
@@ -245,8 +245,7 @@ class Scope:
         Returns:
             The first prompt's samples, then the second's, and so on.
         """
-        items = [self._begin(item) if is_conversation(item) else item for item in given.as_list(prompts)]
-        with self._scheduler(items, Sampling.of(**settings), hooks, guidance) as scheduler:
+        with self._scheduler(self._prompts(prompts), Sampling.of(**settings), hooks, guidance) as scheduler:
             return scheduler.finish()
 
     @shows_sampling(max_tokens=DOCUMENT_TOKENS)
@@ -341,13 +340,16 @@ class Scope:
         if sampling.samples != 1:
             raise ParascopeError("Only one document can be followed as it is written, so leave out `samples`.")
         with self._scheduler(begun, sampling, hooks, None, names, recorder) as scheduler:
-            sample, seen = scheduler.samples[0], 0
+            sample, seen, is_unsure = scheduler.samples[0], 0, False
             while not sample.finish:
-                scheduler.proceed(until=recorder.pause_at_the_next_unit(lambda: on_text and on_text(sample.text)))
+                at_next_unit = recorder.pause_at_the_next_unit(lambda: on_text and on_text(sample.text))
+                scheduler.proceed(until=iter([False, True]).__next__ if is_unsure else at_next_unit)
                 document = documents.with_reply(self.codec, self.boundary, begun[0], [*sample.tokens], sample.finish)
-                for row in given.boundary_rows(0, document)[seen:]:
+                # What looks like a paragraph may be half a reasoning marker, so the next token decides.
+                is_unsure = not sample.finish and any(may_become_marker(p.text) for p in document.paragraphs[-1:])
+                for row in given.boundary_rows(0, document)[seen : len(document.paragraphs) - is_unsure]:
                     yield document, self._recorded(recorder, scheduler, [document], [row], names, hooks)
-                seen = len(document.paragraphs)
+                    seen += 1
         yield document, None
 
     def read(self, prompt: Prompt, text: str, *, chat: bool | None = None, thinking: bool | None = None) -> Document:
@@ -405,13 +407,13 @@ class Scope:
         """The next-token logits at chosen positions, in float32 on the CPU. They are computed nowhere else.
 
         Args:
-            inputs: As in `capture`.
+            inputs: As in `generate`, so all of a conversation is the prompt.
             at: As in `capture`, whose rows the result has.
             hooks: As in `capture`.
             batch_size: The most rows in one pass.
         """
         require_positive(batch_size=batch_size)
-        rows = given.rows_to_capture(sequences := self._inputs(inputs), at)
+        rows = given.rows_to_capture(sequences := self._inputs(self._prompts(inputs)), at)
         call = Call(sequences, hooks, self.fast, batch_size=batch_size)
         flat = likelihood.logits_at(self._engine, call, given.positions_by_input(rows, len(sequences)))
         return einops.rearrange(flat, "(row position) vocab -> row position vocab", row=len(rows))
@@ -445,7 +447,7 @@ class Scope:
             hooks: Their negative positions count from the end of the prompt.
             gradients: Keep the graph, for training.
         """
-        starts = self._inputs(prompts)
+        starts = self._inputs(self._prompts(prompts))
         if isinstance(answers, str) or len(answers) != len(starts) or not all(map(len, answers)):
             raise ParascopeError(f"Give a list with one answer, not empty, for each of the {len(starts)} prompts.")
         pairs = zip(starts.tokens, answers, strict=True)
@@ -473,8 +475,7 @@ class Scope:
             inputs: As in `generate`.
             new_tokens: How many more tokens must fit the model's context after each.
         """
-        items = [self._begin(item) if is_conversation(item) else item for item in given.as_list(inputs)]
-        return given.token_lists(items, self.codec, self.model.cfg, new_tokens)
+        return given.token_lists(self._prompts(inputs), self.codec, self.model.cfg, new_tokens)
 
     def for_adapter(self) -> Self:
         """A Scope on a plain transformers model that shares these weights, for PEFT to wrap.
@@ -488,6 +489,9 @@ class Scope:
 
     def _begin(self, prompt: Prompt, chat: bool | None = None, thinking: bool | None = None) -> Document:
         return documents.begin(self.codec, prompt, chat, self.thinking if thinking is None else thinking)
+
+    def _prompts(self, inputs: Inputs) -> list[Any]:
+        return [self._begin(item) if is_conversation(item) else item for item in given.as_list(inputs)]
 
     def _with_text(self, begun: Document, text: str) -> Document:
         return documents.with_reply(self.codec, self.boundary, begun, self.codec.encode_after(begun.tokens, text), None)
@@ -511,7 +515,7 @@ class Scope:
         items = given.as_list(inputs)
         for index, item in enumerate(items):
             if is_conversation(item):
-                has_reply = item[-1].get("role") == "assistant"
+                has_reply = as_messages(item)[-1]["role"] == "assistant"
                 items[index] = (
                     self._with_text(self._begin(item[:-1]), item[-1]["content"]) if has_reply else self._begin(item)
                 )
@@ -528,7 +532,7 @@ class Scope:
         sites: Sequence[str] = (),
         recorder: BoundaryRecorder | None = None,
     ) -> Scheduler:
-        contrasts = given.as_list(guidance.prompts) if guidance else []
+        contrasts = self._prompts(guidance.prompts) if guidance else []
         if guidance and len(contrasts) not in (1, len(prompts)):
             raise ParascopeError(
                 f"There are {len(contrasts)} contrasts for {len(prompts)} prompts. Give one, or one each."

@@ -1,6 +1,8 @@
 """Conversations, reasoning, text in its context, and positions by meaning."""
 
+import copy
 import datetime
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -210,3 +212,40 @@ SKIPPING = tiny.CHAT_TEMPLATE.replace("in messages", "in messages if m.role != '
 def test_a_mistake_names_its_cause_and_fix(llama, mistake, message):
     with pytest.raises(pt.ParascopeError, match=message):
         mistake(llama)
+
+
+@pytest.mark.parametrize("middle", ["</think>", "<b>", "<"])
+def test_streaming_pauses_at_each_paragraph_but_not_at_half_a_marker(llama, middle):
+    with script(llama, f"Aa\n\n{middle}\n\nBb\n\nCc"):
+        *pauses, (document, _) = llama.stream("Hi", "blocks.1.hook_resid_post", max_tokens=40, temperature=0)
+    assert [acts.rows[0].position for _, acts in pauses] == [paragraph.boundary for paragraph in document.paragraphs]
+    assert_close(torch.cat([acts.values for _, acts in pauses]), llama.capture(document, pauses[0][1].sites).values)
+
+
+def test_an_edit_is_at_the_end_of_a_prefill_in_every_call_that_predicts(llama):
+    chat = [{"role": "user", "content": "Hi"}, {"role": "Assistant", "content": "The tide rises"}]
+    hooks = [pt.Add("blocks.1.hook_resid_post", -1, 3 * vectors(32))]
+    (sample,) = llama.generate(chat, hooks=hooks, max_tokens=1, temperature=0, log_probs=True)
+    from_logits = llama.logits(chat, hooks=hooks)[0, 0].log_softmax(dim=0)[sample.tokens]
+    assert_close(from_logits, torch.tensor(sample.log_probs))
+    assert_close(from_logits, llama.log_probs(chat, [sample.tokens], hooks=hooks))
+    assert llama.capture(chat).paragraphs[0].text == "The tide rises"
+
+
+def test_a_contrast_conversation_has_turns(llama):
+    contrast, edit = [{"role": "user", "content": "Hi you"}], pt.Ablate("blocks.0.hook_resid_post", pt.Turn("user"))
+    span = llama.write([contrast], max_tokens=1)[0].turns[-2]
+    by_meaning, by_number = (
+        llama.generate([[5, 6]], guidance=pt.Guidance([contrast], hooks=[replace(edit, at=at)]), max_tokens=6)
+        for at in (edit.at, list(range(span.start, span.end)))
+    )
+    assert by_meaning == by_number
+
+
+def test_thinking_needs_a_template_that_has_it(llama):
+    scope = pt.Scope(llama.model, tokenizer=copy.deepcopy(llama.tokenizer))
+    scope.tokenizer.chat_template = "{{ messages[0].content }}"
+    with pytest.raises(pt.ParascopeError, match="no thinking mode"):
+        scope.prompt_tokens("Hi", thinking=True)
+    scope.tokenizer.chat_template += "{% if enable_thinking %}<think>{% endif %}"
+    assert scope.codec.decode(scope.prompt_tokens("Hi", thinking=True)).endswith("Hi<think>")

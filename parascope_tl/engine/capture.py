@@ -160,7 +160,7 @@ class BoundaryRecorder:
         if len(sample.text) == length:  # part of a character, which may turn out to be a unit's first
             return self._unfinished.setdefault(sample, len(sample.tokens) - 1) == len(sample.tokens) - 1
         spans, unfinished = self._rule.spans(sample.text[known or 0 :]), self._unfinished.pop(sample, -1)
-        if len(spans) <= (known is not None):
+        if not spans or (known is not None and spans[-1][0] == 0):
             self.kept.pop((sample, unfinished), None)
             return False
         self._last_unit_start[sample] = (known or 0) + spans[-1][0]

@@ -12,6 +12,11 @@ _CLOSES_REASONING = r"</think>|\[/THINK\]|<channel\|>|<\|channel\|>[^<]*(?:<\|me
 _MARKER = re.compile(f"(?P<opens>{_OPENS_REASONING})|{_CLOSES_REASONING}")
 
 
+def may_become_marker(text: str) -> bool:
+    """Whether the text is the start of a marker that some tokenizers write in several tokens."""
+    return any(marker.startswith(text) for marker in ("<think>", "</think>", "[THINK]", "[/THINK]"))
+
+
 def ends_in_reasoning(text: str) -> bool:
     """Whether the last marker in the text opens a model's reasoning."""
     markers = list(_MARKER.finditer(text))
