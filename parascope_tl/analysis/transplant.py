@@ -73,8 +73,9 @@ class Transplant:
         """
         table = self.effects
         table["panel"] = "Cosine with the " + table.reference + "'s paragraph"
-        held = "after " + table.opening + (table.token == NEIGHBOUR).map({True: ",\nat the token before", False: ""})
-        table["row"] = table.layers.where(table.opening == FREE, held)
+        given = "given: " + table.opening + (table.token == NEIGHBOUR).map({True: ",\nat the token before", False: ""})
+        table["row"] = ("free opening,\n" + table.layers).where(table.opening == FREE, given)
+        table = table.sort_values("opening", key=lambda opening: opening != FREE, kind="stable")
         return plots.dots(table, "row", "condition", "panel", "change, with its 95% interval", (0, UNTOUCHED), ax=ax)
 
     def _scores(self) -> pd.DataFrame:
@@ -133,7 +134,7 @@ def plan_transplant(
 
     plan = _plan(len(documents), layers, ranges)
     contexts = [document.tokens[: truth.boundary + 1] for document, truth in zip(documents, truths, strict=True)]
-    openings = {
+    openings: dict[str, list[list[int]]] = {
         FREE: [[]] * len(documents),
         KEPT: [document.paragraph_tokens(at)[:kept_tokens] for document, at in zip(documents, places, strict=True)],
         NEUTRAL: [scope.codec.encode_after(context, _NEUTRAL_WORD) for context in contexts],
