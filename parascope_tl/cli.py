@@ -53,7 +53,8 @@ def run(command: type[Command], args: Sequence[str] | None = None, prog: str | N
     options = tyro.cli(command, args=args, prog=prog)
     if isinstance(options, Experiment) and options.quick:
         required = [field.name for field in fields(command) if field.default is field.default_factory is MISSING]
-        quick = command(**{name: getattr(options, name) for name in required} | options.quick_defaults)
+        small = Experiment.quick_defaults | options.quick_defaults
+        quick = command(**{name: getattr(options, name) for name in required} | small)
         options = tyro.cli(command, args=args, prog=prog, default=quick)
     try:
         _carry_out(options)

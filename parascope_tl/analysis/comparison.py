@@ -84,13 +84,14 @@ def standard_decoders(
 
 
 def with_shuffled(decoders: Sequence[Decoder]) -> list[Decoder]:
-    """Add the shuffled control of each ParaScope, and the level that those should fall to.
+    """Add the shuffled control of each ParaScope and each decoder of your own, and the level that those should fall to.
 
     Args:
         decoders: The methods so far.
     """
     names = (OracleParaScope.name, GuidedContinuation.name, TAE.name, Continuation.name)
-    shuffled = [Shuffled(decoder) for decoder in decoders if decoder.name in names]
+    users = [d for d in decoders if d.sites and not type(d).__module__.startswith("parascope_tl.")]
+    shuffled = [Shuffled(decoder) for decoder in decoders if decoder.name in names or decoder in users]
     return [*decoders, *shuffled, Unrelated()]
 
 

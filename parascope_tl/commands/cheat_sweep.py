@@ -46,13 +46,14 @@ class CheatSweep(Decoding, Experiment):
         from ..analysis.cheat_curve import cheat_sweep
         from ..analysis.comparison import held_out_rows
         from ..data.writing_prompts import builtin_prompts
+        from ..decoders.base import Decoder
         from ..decoders.baselines import AutoDecoded
         from ..decoders.guided import LogitsOnly
         from ..decoders.trained import Trained
 
         sampling, trained = self.sampling_settings(), Trained(self.trained) if self.trained else None
         scope, decoder, embedder = self.load_decoding()
-        decoders = [decoder] if isinstance(decoder, LogitsOnly) else [decoder, LogitsOnly(scope)]
+        decoders: list[Decoder] = [decoder] if isinstance(decoder, LogitsOnly) else [decoder, LogitsOnly(scope)]
         if trained:
             decoders.append(AutoDecoded(trained.autoencoder(scope)))
             acts = held_out_rows(scope, trained.corpus, decoders, self.documents)

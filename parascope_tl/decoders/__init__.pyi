@@ -1,5 +1,6 @@
 from .autoencoder import Autoencoder as Autoencoder
 from .base import Decoder as Decoder
+from .base import write_paragraphs as write_paragraphs
 from .baselines import AutoDecoded as AutoDecoded
 from .baselines import Blind as Blind
 from .baselines import Cheat as Cheat

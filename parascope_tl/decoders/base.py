@@ -112,7 +112,14 @@ def sample_paragraphs(
 def write_paragraphs(
     scope: Scope, prompts: Sequence[Sequence[int]], edits: Sequence[Hook] = (), **settings: Any
 ) -> list[list[str]]:
-    """The texts of each prompt's samples."""
+    """The texts of each prompt's samples, for a decoder's `guess`. By default each is one paragraph, stripped.
+
+    Args:
+        scope: The model that writes.
+        prompts: A list of ids for each row.
+        edits: The decoder's hooks, which act before those of its caller.
+        **settings: What `guess` was given.
+    """
     return per_row([sample.text for sample in sample_paragraphs(scope, prompts, edits, **settings)], len(prompts))
 
 

@@ -47,10 +47,10 @@ class Continuation(Decoder):
         self.sites = scope.sites(sites or (None if mode == "states" else SUBLAYER_OUTPUTS), layers)
         prompt = blank_prompt(scope, blank)
         self.prompt = prompt + prompt[-1:] * (slots - 1)
-        self._slots = list(range(-slots, 0))
+        self._slots = list(range(len(self.prompt) - slots, len(self.prompt)))
 
     def patches(self, acts: Activations) -> list[Patch]:
-        """The interventions that make the transplant, for use with `self.prompt` once per row.
+        """The interventions that make the transplant, for a prompt a row that starts with `self.prompt`.
 
         Args:
             acts: One position a row, at all of the decoder's `sites`.

@@ -1,5 +1,6 @@
 """Guided Continuation, the strongest decoder that needs no training, and its control."""
 
+from collections.abc import Sequence
 from typing import Unpack
 
 from ..hooks.activations import Activations
@@ -84,6 +85,6 @@ def keyword_prompt(scope: Scope, words: list[str]) -> list[int]:
     return blank_prompt(scope, opening=f"Keywords: {', '.join(words)}" if words else "")
 
 
-def slot_hooks(acts: Activations, sites: list[str], bias: float) -> list[Hook]:
+def slot_hooks(acts: Activations, sites: Sequence[str], bias: float) -> list[Hook]:
     """Each row's states go into the last token of its prompt, at the sites that they were read from."""
     return own_layer_hooks({site: acts[site] for site in sites}, [-1], bias)

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -36,6 +36,9 @@ class HookPoints:
             if len(mixers) == 1:
                 self.by_name.setdefault(f"blocks.{layer}.hook_attn_out", mixers[0])
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.by_name)
+
     def __getitem__(self, name: str) -> Any:
         if name in self.by_name:
             return self.by_name[name]
@@ -53,7 +56,7 @@ class HookPoints:
         nearest = difflib.get_close_matches(name, self.by_name, n=4, cutoff=0)
         raise ParascopeError(
             f"Unknown hook point {name!r}. The nearest are {', '.join(nearest)}; the model has layers 0 to "
-            f"{self.n_layers - 1}, and scope.model.hook_dict lists every name."
+            f"{self.n_layers - 1}, and list(scope.hook_points) has every name."
         )
 
     def select(self, sites: Sites = None, layers: Layers = None) -> list[str]:

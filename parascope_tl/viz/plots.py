@@ -250,7 +250,8 @@ def _legends(grid: Sequence[Axes], figure: Figure | None) -> None:
     """Below each panel, or once below a `figure` whose panels all have the same entries."""
     entries = [axes.get_legend_handles_labels() for axes in grid]
     if figure and all(labels == entries[0][1] for _, labels in entries):
-        figure.legend(loc="outside lower center", **_fitted(*entries[0], figure.get_figwidth()))
+        if entries[0][1]:
+            figure.legend(loc="outside lower center", **_fitted(*entries[0], figure.get_figwidth()))
         return
     for axes, entry in zip(grid, entries, strict=True):
         inches = axes.figure.dpi_scale_trans
