@@ -79,6 +79,26 @@ def test_the_copied_python_prints_the_reading(llama, prompt, temperature):
             assert value == (printed[0] if reader.kind == "keywords" else " ".join(printed)), reader
 
 
+def test_every_family_and_model_class_can_be_explored(scope):
+    page = Page(scope, decoding={"max_tokens": 2})
+    acts = scope.capture(page.explorer.document, at=12)
+    guess = pt.GuidedContinuation(scope).decode(acts, max_tokens=2, temperature=0)
+    assert [[page.value(Reader("decoder", "guided"), 12)]] == guess
+    odds = pt.Oracle.untrained(scope).probabilities(acts, TOPICS.name, TOPICS.candidates)
+    assert page.value(TOPICS, 12) == pytest.approx(list(odds.iloc[0]), abs=1e-3)
+
+
+def test_trained_decoders_and_oracles_give_their_own_readings(asker, trained):
+    decoders, oracle = [trained.tae(asker), trained.paragraph_oracle(asker)], trained.oracle(asker)
+    page = Page(asker, decoders=decoders, oracle=oracle)
+    document = page.explorer.document
+    for decoder in decoders:
+        guess = decoder.decode(asker.capture(document, decoder.sites, at=12), temperature=0, **SHORT)
+        assert [[page.value(Reader("decoder", decoder.name), 12)]] == guess
+    answer = oracle.ask(asker.capture(document, at=[[11, 12]]), "Why?", **SHORT)
+    assert [page.value(Reader("question", "Why?"), 11, 12)] == answer
+
+
 def test_a_patch_is_what_plain_transformers_gives(llama, reference_of):
     document, second = llama.read(PROMPT, REPLY), llama.read("Trucks", "They are loud.")
     page, model = Page(llama, document, second=second, decoding={"max_tokens": 1}), reference_of("llama").model

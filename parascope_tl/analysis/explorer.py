@@ -201,20 +201,19 @@ class Session:
     def show(self, document: Document | Readings, second: Document | Readings | None) -> None:
         """A Document starts with no readings."""
         self.readings = self._with_readings(document)
-        self.second = second and self._with_readings(second)
+        self.second = self._with_readings(second) if second else None
         if self.second:
             self.readings.sources[self.second.number] = self.second
         self.on_change(self.page())
 
     def page(self) -> Message:
-        oracle = self.methods.given_oracle
         return {
-            "model": self.scope.identity.name.rstrip("/").rpartition("/")[2],
+            "model": Path(self._identity.name).name,
             "layerCount": self.scope.n_layers,
             "layers": self._layers,
             "unit": self.scope.boundary.name,
             "decoders": self.methods.cards,
-            "oracle": {"narrows": not oracle, "isTrained": bool(oracle and oracle.adapter)},
+            "oracle": {"narrows": not self.methods.given_oracle, "isTrained": self.methods.has_trained_oracle},
             "questions": list(self.questions.items()),
             "document": self.readings.description,
             "second": self.second and self.second.description,
@@ -299,6 +298,7 @@ class Worker:
                 self._set_status("Stopping" if message["type"] == "cancel" else self._status)
             else:
                 self._is_running = True
+                self._set_status("Waiting for the model")
                 threading.Thread(target=self._work, name="parascope-tl explorer", daemon=True).start()
 
     def cancel(self) -> None:

@@ -114,6 +114,10 @@ class Methods:
         self._made: dict[tuple[str, LayerRange], Any] = {}
 
     @property
+    def has_trained_oracle(self) -> bool:
+        return bool(self.given_oracle and self.given_oracle.adapter)
+
+    @property
     def is_ready(self) -> bool:
         return all((name, None) in self._made for name in _BUILT_IN)
 
@@ -273,8 +277,10 @@ class Readings:
 
     @property
     def chat(self) -> bool:
+        """Whether the prompt went through a template. A stored document may have done so and have no turns."""
         document = self.document
-        return bool(document.turns) or not "".join(document.pieces[: document.prompt_length]).endswith(document.prompt)
+        is_plain = "".join(document.pieces[: document.prompt_length]).endswith(document.prompt)
+        return self.scope.has_chat_template and (bool(document.turns) or not is_plain)
 
     @cached_property
     def document_python(self) -> str:
@@ -307,7 +313,7 @@ class Readings:
         lines = ["acts = scope.capture(doc, oracle.sites, at=[list(range(first, last + 1))])"]
         if reader.candidates:
             return [*lines, f"print(oracle.probabilities(acts, {reader.name!r}, {list(reader.candidates)!r}))"]
-        opening = "" if self.methods.oracle(reader.layers).adapter else "oracle.opening(question), "
+        opening = "" if self.methods.has_trained_oracle else "oracle.opening(question), "
         answer = f"oracle.ask(acts, question, max_tokens={self.methods.decoding['max_tokens']})[0]"
         return [*lines, f"question = {reader.name!r}", f"print({opening}{answer})"]
 

@@ -86,7 +86,9 @@ class Readings {
 
 /** The spans of an entry of `Readings` that have a value. */
 function spansRead(entry) {
-  return [...(entry?.spans ?? [])].filter(([, reading]) => "value" in reading).map(([span]) => span.split(" ").map(Number));
+  return [...(entry?.spans ?? [])]
+    .filter(([, reading]) => "value" in reading)
+    .map(([span]) => span.split(" ").map(Number));
 }
 
 // ---------------------------------------------------------------- State
@@ -119,7 +121,9 @@ class State {
   }
 
   get questionReader() {
-    return this.question && reader("question", { ...this.question, layers: this.page.oracle.narrows ? this.layers : null });
+    return (
+      this.question && reader("question", { ...this.question, layers: this.page.oracle.narrows ? this.layers : null })
+    );
   }
 
   get patchReaders() {
@@ -213,7 +217,8 @@ class State {
 function tokenText(doc, label, onSelect) {
   const id = `pt-${Math.random().toString(36).slice(2)}`;
   const boundaries = doc.paragraphs.map((paragraph) => paragraph.boundary);
-  const isTemplate = (index) => doc.turns.length > 0 && !doc.turns.some((turn) => turn.start <= index && index < turn.end);
+  const isTemplate = (index) =>
+    doc.turns.length > 0 && !doc.turns.some((turn) => turn.start <= index && index < turn.end);
   const node = h("div.pt-text", { tabIndex: 0, role: "listbox", "aria-label": label, "aria-multiselectable": true });
   const tokens = doc.pieces.map((piece, index) => {
     const token = h("span.pt-token", { id: `${id}-${index}`, role: "option", "data-index": index }, visible(piece));
@@ -310,7 +315,9 @@ function toolbar(state) {
   const action = button("", () => (state.status ? state.cancel() : state.choose()));
 
   function narrow() {
-    const [first, last] = fields.map((input, side) => clamp(Math.round(input.value || side * top), 0, top)).sort((a, b) => a - b);
+    const [first, last] = fields
+      .map((input, side) => clamp(Math.round(input.value || side * top), 0, top))
+      .sort((a, b) => a - b);
     [fields[0].value, fields[1].value] = [first, last];
     const chosen = first === 0 && last === top ? null : [first, last];
     if (!same(chosen, state.layers)) state.choose({ layers: chosen });
@@ -341,7 +348,14 @@ function card(state, name) {
   const node = h("div.pt-card", { "data-card": name }, h("div.pt-row", {}, title, python), note, body);
   const drawText = (text) => text || h("span.pt-note", {}, "It wrote nothing.");
 
-  function update({ heading = name, about = "", reader, span, reading = state.reading(reader, ...span), draw = drawText }) {
+  function update({
+    heading = name,
+    about = "",
+    reader,
+    span,
+    reading = state.reading(reader, ...span),
+    draw = drawText,
+  }) {
     redraw(title, heading, () => heading);
     redraw(note, about, () => about);
     const phase = Object.keys(reading ?? { absent: 0 })[0];
@@ -353,7 +367,13 @@ function card(state, name) {
     });
     python.style.visibility = state.entry(reader) ? "" : "hidden";
     python.onclick = () => {
-      const lines = ["import parascope_tl as pt", "", state.doc.python, `first, last = ${span.join(", ")}`, state.entry(reader).python];
+      const lines = [
+        "import parascope_tl as pt",
+        "",
+        state.doc.python,
+        `first, last = ${span.join(", ")}`,
+        state.entry(reader).python,
+      ];
       state.set({ code: { title: heading, text: lines.join("\n") } });
     };
   }
@@ -374,10 +394,16 @@ function describeSelection({ doc, span: [first, last], page }) {
 
 /** The text after the selection, to the end of its paragraph or message. */
 function describeWhatFollows({ doc, span: [, last] }) {
-  const ends = [...doc.turns, ...doc.paragraphs].map((part) => part.end).filter((end) => end > last + 1 + FEWEST_TOKENS_AHEAD);
+  const ends = [...doc.turns, ...doc.paragraphs]
+    .map((part) => part.end)
+    .filter((end) => end > last + 1 + FEWEST_TOKENS_AHEAD);
   const end = Math.min(doc.pieces.length, ...ends);
   const cut = Math.min(end, last + 1 + MOST_TOKENS_AHEAD);
-  const text = doc.pieces.slice(last + 1, cut).join("").trim() + (cut < end ? " …" : "");
+  const text =
+    doc.pieces
+      .slice(last + 1, cut)
+      .join("")
+      .trim() + (cut < end ? " …" : "");
   const inReply = doc.isWritten ? "What the model really wrote next" : "What the text says next";
   return [
     h("div.pt-name", {}, last + 1 < doc.promptLength ? "What follows in the prompt" : inReply),
@@ -404,23 +430,32 @@ function panel(state) {
     "div.pt-empty",
     {},
     h("b", {}, "Click a token, or drag over several."),
-    h("div", {}, `You will see what its activations say is coming. The boundaries between ${state.page.unit}s tell most.`),
+    h(
+      "div",
+      {},
+      `You will see what its activations say is coming. The boundaries between ${state.page.unit}s tell most.`,
+    ),
     h("div", {}, "With the text in focus, ← and → move, Shift extends, ↑ and ↓ jump to a boundary, and Esc cancels."),
   );
 
   function updateKeywords([first, last]) {
     const indices = range(Math.max(first, last - MOST_KEYWORD_ROWS + 1), last);
     const readings = indices.map((index) => state.reading(reader("keywords"), index));
-    const chips = (words) => (words?.length ? words.map((word) => h("span.pt-chip", {}, word)) : h("span.pt-note", {}, "none"));
+    const chips = (words) =>
+      words?.length ? words.map((word) => h("span.pt-chip", {}, word)) : h("span.pt-note", {}, "none");
     const row = (words, place) => {
       const token = first < last && h("span.pt-label", {}, visible(state.doc.pieces[indices[place]]));
       return h("div.pt-words", {}, token, chips(words));
     };
     keywords.update({
-      about: "Words that stand out in the next token's odds" + (indices[0] > first ? `, for the last ${indices.length} tokens` : ""),
+      about:
+        "Words that stand out in the next token's odds" +
+        (indices[0] > first ? `, for the last ${indices.length} tokens` : ""),
       reader: reader("keywords"),
       span: [first, last],
-      reading: readings.every((one) => one?.value) ? { value: readings.map((one) => one.value) } : (readings.find((one) => one?.error) ?? null),
+      reading: readings.every((one) => one?.value)
+        ? { value: readings.map((one) => one.value) }
+        : (readings.find((one) => one?.error) ?? null),
       draw: (lists) => lists.map(row),
     });
   }
@@ -450,14 +485,22 @@ function legend(state) {
   function update() {
     const isColoured = state.colouredBy !== null;
     const total = state.doc.pieces.length;
-    const read = isColoured ? spansRead(state.entry(state.questionReader)).filter(([first, last]) => first === last).length : 0;
-    const failure = isColoured && [...(state.entry(state.questionReader)?.spans.values() ?? [])].find((one) => one.error)?.error;
-    redraw(scale, [state.question, state.colouredBy, read, total, failure], () => isColoured && [
-      h("span", {}, "Probability of ", h("b", {}, state.question.candidates[state.colouredBy]), ":"),
-      h("span", {}, "0 ", h("span.pt-gradient"), " 1"),
-      read < total && h("span", {}, `(${read} of ${total} tokens read; the rest are dotted)`),
-      failure && h("span.pt-error", { role: "alert" }, failure),
-    ]);
+    const read = isColoured
+      ? spansRead(state.entry(state.questionReader)).filter(([first, last]) => first === last).length
+      : 0;
+    const failure =
+      isColoured && [...(state.entry(state.questionReader)?.spans.values() ?? [])].find((one) => one.error)?.error;
+    redraw(
+      scale,
+      [state.question, state.colouredBy, read, total, failure],
+      () =>
+        isColoured && [
+          h("span", {}, "Probability of ", h("b", {}, state.question.candidates[state.colouredBy]), ":"),
+          h("span", {}, "0 ", h("span.pt-gradient"), " 1"),
+          read < total && h("span", {}, `(${read} of ${total} tokens read; the rest are dotted)`),
+          failure && h("span.pt-error", { role: "alert" }, failure),
+        ],
+    );
   }
   return { node: h("div.pt-legend", {}, marks, scale), update };
 }
@@ -466,7 +509,8 @@ function legend(state) {
 function answerFor(state) {
   const [first, last] = state.span;
   const reading = state.reading(state.questionReader, first, last);
-  if (reading || state.isLive || first === last) return { reading, how: first < last ? "the tokens together" : "this token" };
+  if (reading || state.isLive || first === last)
+    return { reading, how: first < last ? "the tokens together" : "this token" };
   const each = range(first, last).map((index) => state.reading(state.questionReader, index)?.value);
   if (!state.question.candidates.length) return { span: [last, last], how: "the last token" };
   const mean = (_, place) => each.reduce((sum, values) => sum + values[place], 0) / each.length;
@@ -475,10 +519,17 @@ function answerFor(state) {
 
 function questionBox(state) {
   const question = h("input", { placeholder: "What is the text about?", "aria-label": "Question", required: true });
-  const candidates = h("input", { placeholder: "Candidates, such as: tides, jazz (optional)", "aria-label": "Candidate answers" });
+  const candidates = h("input", {
+    placeholder: "Candidates, such as: tides, jazz (optional)",
+    "aria-label": "Candidate answers",
+  });
   const everyToken = button("Ask every token", () => ask(true));
   const controls = [question, candidates, h("button", {}, "Ask"), everyToken];
-  const form = h("form.pt-ask", { onsubmit: (event) => (event.preventDefault(), ask(false)), hidden: !state.isLive }, controls);
+  const form = h(
+    "form.pt-ask",
+    { onsubmit: (event) => (event.preventDefault(), ask(false)), hidden: !state.isLive },
+    controls,
+  );
   const earlier = h("div.pt-words");
   const colours = h("div.pt-words");
   const answer = card(state, "Answer");
@@ -488,7 +539,14 @@ function questionBox(state) {
     question.value = question.value.trim();
     if (!form.reportValidity()) return;
     if (isEveryToken && !candidates.value.trim()) candidates.value = "Yes, No";
-    const listed = [...new Set(candidates.value.split(",").map((text) => text.trim()).filter(Boolean))];
+    const listed = [
+      ...new Set(
+        candidates.value
+          .split(",")
+          .map((text) => text.trim())
+          .filter(Boolean),
+      ),
+    ];
     const asked = { name: question.value, candidates: listed };
     const kept = same(asked, state.question) ? state.colouredBy : null;
     state.choose({ question: asked, colouredBy: isEveryToken && listed.length ? (kept ?? 0) : kept });
@@ -499,7 +557,10 @@ function questionBox(state) {
     state.set({ question: { name, candidates: listed }, layers: state.page.oracle.narrows ? layers : state.layers });
     const spans = spansRead(state.entry(state.questionReader));
     const isWhole = spans.filter(([first, last]) => first === last).length === state.doc.pieces.length;
-    state.choose({ colouredBy: isWhole && listed.length ? 0 : null, selection: isWhole ? state.selection : (spans.at(-1) ?? state.selection) });
+    state.choose({
+      colouredBy: isWhole && listed.length ? 0 : null,
+      selection: isWhole ? state.selection : (spans.at(-1) ?? state.selection),
+    });
   }
 
   /** The questions that were given in advance, and those that have been answered. */
@@ -507,7 +568,9 @@ function questionBox(state) {
     const layers = state.page.oracle.narrows ? state.page.layers : null;
     const given = state.page.questions.map(([name, candidates]) => reader("question", { name, candidates, layers }));
     const asked = state.readings.ofKind(state.doc.number, "question").filter((entry) => spansRead(entry).length);
-    return [...new Set([...given, ...asked.map((entry) => entry.reader)].map((one) => JSON.stringify(one)))].map((one) => JSON.parse(one));
+    return [...new Set([...given, ...asked.map((entry) => entry.reader)].map((one) => JSON.stringify(one)))].map(
+      (one) => JSON.parse(one),
+    );
   }
 
   function questionButton(one) {
@@ -526,23 +589,57 @@ function questionBox(state) {
 
   function update() {
     const known = knownQuestions();
-    redraw(earlier, [known, state.questionReader], () => known.length && [h("span.pt-note", {}, "Questions"), ...known.map(questionButton)]);
-    redraw(colours, [state.question, state.colouredBy], () => state.colouredBy !== null && [
-      h("span.pt-note", {}, "Colour by"),
-      ...state.question.candidates.map((name, place) => button(name, () => state.set({ colouredBy: place }), { "aria-pressed": place === state.colouredBy })),
-    ]);
-    const noQuestions = !state.isLive && !known.length && "This page was saved with no questions. Give them to save(), or as --questions.";
+    redraw(
+      earlier,
+      [known, state.questionReader],
+      () => known.length && [h("span.pt-note", {}, "Questions"), ...known.map(questionButton)],
+    );
+    redraw(
+      colours,
+      [state.question, state.colouredBy],
+      () =>
+        state.colouredBy !== null && [
+          h("span.pt-note", {}, "Colour by"),
+          ...state.question.candidates.map((name, place) =>
+            button(name, () => state.set({ colouredBy: place }), { "aria-pressed": place === state.colouredBy }),
+          ),
+        ],
+    );
+    const noQuestions =
+      !state.isLive &&
+      !known.length &&
+      "This page was saved with no questions. Give them to save(), or as --questions.";
     hint.textContent = noQuestions || (state.question && !state.span ? "Select a token to see its answer." : "");
     answer.node.hidden = !(state.question && state.span);
     if (answer.node.hidden) return;
     const { how, ...found } = answerFor(state);
     const listed = state.question.candidates;
     const isWeak = !state.page.oracle.isTrained && same(listed.map((text) => text.toLowerCase()).sort(), ["no", "yes"]);
-    const caveat = isWeak ? ". An untrained oracle is weak at yes or no" : listed.length ? "" : ". A free answer gets the gist at best";
+    const caveat = isWeak
+      ? ". An untrained oracle is weak at yes or no"
+      : listed.length
+        ? ""
+        : ". A free answer gets the gist at best";
     const about = `From ${how}` + (state.page.oracle.narrows ? `, ${layerText(state.layers)}` : "") + caveat;
-    answer.update({ heading: state.question.name, about, reader: state.questionReader, span: state.span, draw: listed.length ? bars : undefined, ...found });
+    answer.update({
+      heading: state.question.name,
+      about,
+      reader: state.questionReader,
+      span: state.span,
+      draw: listed.length ? bars : undefined,
+      ...found,
+    });
   }
-  const node = h("div.pt-stack", {}, h("div.pt-caption", {}, "Ask about the activations"), form, earlier, colours, hint, answer.node);
+  const node = h(
+    "div.pt-stack",
+    {},
+    h("div.pt-caption", {}, "Ask about the activations"),
+    form,
+    earlier,
+    colours,
+    hint,
+    answer.node,
+  );
   return { node, update };
 }
 
@@ -558,7 +655,10 @@ function promptForm(state, isSecond) {
   function onsubmit(event) {
     event.preventDefault();
     const texts = boxes.querySelectorAll("textarea");
-    state.write(doc().messages.map(({ role }, place) => ({ role, content: texts[place].value })), isSecond);
+    state.write(
+      doc().messages.map(({ role }, place) => ({ role, content: texts[place].value })),
+      isSecond,
+    );
   }
 
   function box({ role, content }, _, all) {
@@ -581,9 +681,18 @@ function patchBox(state) {
   const hint = h("div.pt-note");
   const earlier = h("div.pt-words");
   const cards = [card(state, "Unpatched"), card(state, "Patched")];
-  const pair = h("div.pt-pair", {}, cards.map(({ node }) => node));
+  const pair = h(
+    "div.pt-pair",
+    {},
+    cards.map(({ node }) => node),
+  );
   const content = h("div.pt-stack", {}, form.node, hint, second.node, earlier, pair);
-  const node = h("details", { ontoggle: () => state.choose({ isPatching: node.open }) }, h("summary", {}, "Patch from a second document"), content);
+  const node = h(
+    "details",
+    { ontoggle: () => state.choose({ isPatching: node.open }) },
+    h("summary", {}, "Patch from a second document"),
+    content,
+  );
 
   function patchButton({ layers, source, last }) {
     const label = `${source} → ${last}` + (layers ? ` (${layerText(layers)})` : "");
@@ -593,14 +702,19 @@ function patchBox(state) {
   function knownPatches() {
     return state.readings.ofKind(state.doc.number, "patch").flatMap((entry) => {
       const [, , layers, , from] = entry.reader;
-      return from && from[0] === state.page.second?.number ? spansRead(entry).map(([last]) => ({ layers, source: from[1], last })) : [];
+      return from && from[0] === state.page.second?.number
+        ? spansRead(entry).map(([last]) => ({ layers, source: from[1], last }))
+        : [];
     });
   }
 
   function instruction() {
-    if (!state.page.second) return "Have the model write a second document. You can then copy one of its tokens' states into the selected token.";
+    if (!state.page.second)
+      return "Have the model write a second document. You can then copy one of its tokens' states into the selected token.";
     if (!state.isLive) return "Choose one of the patches that were made before this page was saved.";
-    return state.span ? `Click the token whose states are to replace those of token ${state.span[1]}.` : "Select a token in each of the two documents.";
+    return state.span
+      ? `Click the token whose states are to replace those of token ${state.span[1]}.`
+      : "Select a token in each of the two documents.";
   }
 
   function update() {
@@ -609,12 +723,21 @@ function patchBox(state) {
     form.update();
     hint.textContent = instruction();
     second.update(state.source === null ? null : [state.source, state.source]);
-    redraw(earlier, patches, () => patches.length && [h("span.pt-note", {}, "Patches made"), ...patches.map(patchButton)]);
+    redraw(
+      earlier,
+      patches,
+      () => patches.length && [h("span.pt-note", {}, "Patches made"), ...patches.map(patchButton)],
+    );
     pair.hidden = !(state.span && state.patchReaders);
     if (pair.hidden) return;
     const last = state.span[1];
-    const notes = [`The model writes on from token ${last}`, `The same, with the states of the second document's token ${state.source} at ${layerText(state.layers)}`];
-    cards.forEach(({ update }, side) => update({ about: notes[side], reader: state.patchReaders[side], span: [last, last] }));
+    const notes = [
+      `The model writes on from token ${last}`,
+      `The same, with the states of the second document's token ${state.source} at ${layerText(state.layers)}`,
+    ];
+    cards.forEach(({ update }, side) =>
+      update({ about: notes[side], reader: state.patchReaders[side], span: [last, last] }),
+    );
   }
   return { node, update };
 }
@@ -624,11 +747,25 @@ function codeBox(state) {
   const code = h("pre", { tabIndex: 0 });
   const copy = button("Copy", async () => {
     getSelection().selectAllChildren(code);
-    const isCopied = await navigator.clipboard?.writeText(code.textContent).then(() => true, () => false);
+    const isCopied = await navigator.clipboard?.writeText(code.textContent).then(
+      () => true,
+      () => false,
+    );
     copy.textContent = isCopied ? "Copied" : "Selected: now press Ctrl+C";
   });
-  const actions = h("span.pt-words", {}, copy, button("Close", () => state.set({ code: null })));
-  const node = h("div.pt-card.pt-code", {}, h("div.pt-row", {}, title, actions), h("div.pt-note", {}, "It needs your model as scope."), code);
+  const actions = h(
+    "span.pt-words",
+    {},
+    copy,
+    button("Close", () => state.set({ code: null })),
+  );
+  const node = h(
+    "div.pt-card.pt-code",
+    {},
+    h("div.pt-row", {}, title, actions),
+    h("div.pt-note", {}, "It needs your model as scope."),
+    code,
+  );
 
   let shown = null;
   function update() {
