@@ -14,7 +14,7 @@ import torch
 import tyro
 
 import parascope_tl as pt
-from parascope_tl.analysis.explorer import Worker
+from parascope_tl.analysis.explorer_session import Worker
 from parascope_tl.analysis.readings import Reader
 from parascope_tl.defaults import MODEL
 
