@@ -14,6 +14,7 @@ import parascope_tl as pt
 from parascope_tl import commands
 from parascope_tl.cli import main
 from parascope_tl.data.writing_prompts import builtin_prompts
+from parascope_tl.viz.explorer import holds_explorer
 from parascope_tl.viz.views import without_escapes
 
 ROOT = Path(__file__).parent.parent
@@ -43,6 +44,7 @@ def test_the_demo(flags, tmp_path, capsys):
     assert {path.name for path in (tmp_path / "out").iterdir()} >= OUTPUTS | {"scrub.png", "cosine.png"}
     assert list(pd.read_csv(tmp_path / "out/results.csv").method)[:3] == ["guided", "continuation", "logits only"]
     printed, first = capsys.readouterr().out, pd.read_json(tmp_path / "out/samples.jsonl", lines=True).iloc[0]
+    assert holds_explorer(tmp_path / "out/report.html")
     assert printed.index("  guessed ") < printed.index("How close") < printed.index("Which language")
     assert printed.split("  guessed ")[1].split()[0] == without_escapes(first.candidate).split()[0]
 

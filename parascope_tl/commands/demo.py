@@ -41,6 +41,7 @@ _TEXTS = [
     "Nuestro equipo ganó la final y todos celebramos.",
     "The soup was cold and the waiter ignored us all evening.",
 ]
+_EXPLORED = "Write on tides, then on jazz.", "The moon makes the tides.\n\nJazz was born in New Orleans."
 _PRINTED_PARAGRAPHS, _PRINTED_WIDTH = 6, 100
 
 _ABOUT_EXAMPLES = (
@@ -56,6 +57,10 @@ _ABOUT_SCORES = (
 _ABOUT_QUESTIONS = (
     "The same model, untrained, gets the activations at each text's last token, and not the text. It chooses among "
     "the answers in brackets, and the number is its probability for that choice."
+)
+_ABOUT_EXPLORER = (
+    "Here the model has read a short given text, and every token was decoded in advance. For a text of your own, run "
+    "`parascope-tl explore PROMPT`, or pt.explore(scope, prompt) in Jupyter."
 )
 
 
@@ -104,6 +109,7 @@ class Demo(Experiment):
         report.table(table)
 
         _ask(scope, report)
+        _explore(scope, report)
         self._scrub(scope, embedder, report)
         _describe_methods(report, documents, samples, results)
         return Results(report, results, samples, scope)
@@ -151,11 +157,15 @@ def _show_examples(report: Report, acts: Activations, guesses: list[str], keywor
     import pandas as pd
 
     _begin(report, "Each paragraph, guessed before it was written", _ABOUT_EXAMPLES)
+    truths = [
+        _one_line(document.paragraphs[index].text + " (cut off by the token limit)" * document.is_cut(index), 140)
+        for document, index in acts.sources
+    ]
     table = pd.DataFrame(
         {
             "prompt": [document.prompt.strip() for document, _ in acts.sources],
             "guess": [guess or "(wrote nothing)" for guess in guesses],
-            "what the model then wrote": [_one_line(truth.text, 200) for truth in acts.paragraphs],
+            "what the model then wrote": truths,
             "keywords read from that token": map(", ".join, keywords),
         }
     )
@@ -189,6 +199,17 @@ def _ask(scope: Scope, report: Report) -> None:
         table[heading := f"{question} ({', '.join(candidates)})"] = [f"{name} {share:.2f}" for name, share in choices]
         print(heading, *(f"  {choice:14}{text}" for choice, text in zip(table[heading], _TEXTS, strict=True)), sep="\n")
     report.table(table)
+
+
+def _explore(scope: Scope, report: Report) -> None:
+    from ..analysis.explorer import explore
+    from ..data.prompts import conversation
+
+    request, reply = _EXPLORED
+    # Every token costs time, and a template's own system prompt is long.
+    prompt = conversation(request, "Be brief.", "") if scope.codec.takes_system_prompt else f"{request}\n"
+    report.section("Click a token and read it", _ABOUT_EXPLORER)
+    report.view(explore(scope, scope.read(prompt, reply), decoding={"max_tokens": 8}).view())
 
 
 def _describe_methods(report: Report, documents: list[Document], samples: pd.DataFrame, results: pd.DataFrame) -> None:
