@@ -29,7 +29,7 @@ def test_no_topic_is_in_two_splits():
 def test_a_corpus_puts_each_prompt_in_the_split_of_its_topics(scope, tmp_path):
     prompts = prompts_for_splits(train=9, test=4)
     ordinary = [prompt for prompt in prompts if prompt_kind(prompt) == "ordinary"]
-    corpus = pt.write_corpus(scope, ordinary, tmp_path, max_tokens=2, temperature=1.0)
+    corpus = pt.write_corpus(scope, ordinary, tmp_path, max_tokens=8, temperature=1.0)
     assert Counter(map(corpus.split_of, corpus.documents())) == {"train": 4, "validation": 1, "test": 2}
     for document in corpus.documents():
         topics = [topic for domain in topics_of(corpus.split_of(document)) for topic in domain]
