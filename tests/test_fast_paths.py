@@ -26,8 +26,6 @@ branching = st.lists(st.lists(st.integers(5, 6), max_size=9), min_size=1, max_si
 @pytest.fixture(params=["cpu", GPU])
 def static(request, folder_of, family, monkeypatch):
     """A Scope that takes static steps where it can, and the list of its bursts."""
-    if family in ("gpt2", "neox"):
-        pytest.skip("a model with fused QKV runs through the bridge")
     bursts, run = [], StaticSteps.run
     monkeypatch.setattr(route, "STATIC_STEP_DEVICES", ("cpu", "cuda"))
     monkeypatch.setattr(StaticSteps, "run", lambda steps, *args: bursts.append(steps) or run(steps, *args))

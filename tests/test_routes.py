@@ -376,7 +376,7 @@ def test_a_tensor_that_a_hook_keeps_is_not_overwritten(llama):
     assert_close(kept[0][0, -1], llama.capture([[5, 6]], site, at=-1).values[0, 0])
 
 
-@pytest.mark.parametrize("site", ["hook_embed", SITE])
+@pytest.mark.parametrize("site", ["blocks.0.hook_resid_pre", SITE])
 @pytest.mark.parametrize("at", [-1, -3, 4, slice(-1, None)])
 def test_the_models_own_generate_is_edited_in_the_same_places(load, site, at):
     scope, (tokens,), edit = load("llama"), random_tokens(7), pt.Add(site, at, 3 * V)
@@ -390,3 +390,16 @@ def test_an_edit_is_refused_in_a_recurrent_models_own_generate(folder_of):
     scope = pt.Scope.load(folder_of("mamba"))
     with scope.hooks(pt.Add(SITE, -1, V)), pytest.raises(pt.ParascopeError, match=r"scope\.generate"):
         scope.model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=3, **AS_GREEDY)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "neox", "phi3", "bloom"])
+@pytest.mark.parametrize("is_first", [False, True], ids=["after a call", "before any"])
+def test_an_edit_to_the_bridges_part_of_a_fused_matrix_is_followed(folder_of, reference_of, family, is_first):
+    scope, (tokens,) = pt.Scope.load(folder_of(family)), random_tokens(9)
+    if not is_first:
+        scope.logits([tokens])
+    scope.model.blocks[1].attn.v.weight.data[:8] = 0
+    assert scope.explain().startswith("It uses the unbridged model")
+    found, expected = (route.capture([tokens], LAST, at=-1).values[0, 0] for route in (scope, slow(scope)))
+    assert_close(found, expected)
+    assert not torch.allclose(found, reference_of(family).run(tokens, read=[LAST])[1][LAST][-1], atol=1e-3)

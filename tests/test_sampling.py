@@ -130,7 +130,7 @@ def test_the_fast_route_follows_changes_to_the_weights(load, family, change):
     assert before != after == scope.generate(prompts, hooks=[WATCH], max_tokens=16, **GREEDY)
 
 
-def test_models_with_separate_qkv_get_the_fast_route(scope, family, model_class):
+def test_a_bridge_gets_the_fast_route(scope, model_class):
     uses = scope.explain().partition("but")[0]
-    assert ("unbridged" in uses) == ("prefixes" in uses) == (model_class == "bridge" and family not in ("gpt2", "neox"))
+    assert ("unbridged" in uses) == ("prefixes" in uses) == (model_class == "bridge")
     assert "continuous batching" in uses

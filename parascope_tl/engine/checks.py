@@ -49,13 +49,14 @@ class ModelChecks:
             return "the model is a HookedTransformer, or a bridge in compatibility mode"
         if backend.is_split():
             return "the model is split over devices"
-        unbridged = UnbridgedModel(backend.root)
-        # A bridge splits a fused matrix into copies, and a user's edit to those would not show in the original.
-        if set(backend.root.parameters()) - set(unbridged.model.parameters()):
-            return "the bridge keeps its own copies of a fused weight matrix"
-        if not self._agree(unbridged, self._stream & unbridged.places.keys()):
-            return "the model gives other results without its bridge"
-        return unbridged
+        # A fused matrix holds all the queries, then the keys and the values; or the three for each head in turn.
+        for groups in dict.fromkeys([1, backend.model.cfg.n_key_value_heads or backend.model.cfg.n_heads]):
+            unbridged = UnbridgedModel(backend.root, qkv_groups=groups)
+            if set(backend.root.parameters()) - unbridged.known_weights:
+                return "the bridge keeps its own copies of a weight matrix"
+            if self._agree(unbridged, self._stream & unbridged.places.keys()):
+                return unbridged
+        return "the model gives other results without its bridge"
 
     def relays(self, point: nn.Module) -> bool:
         """Whether a hook at this point may run on the unbridged model."""

@@ -5,11 +5,13 @@ has fused attention and no such overhead, and relays a tensor to one of the brid
 """
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch import nn
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedConfig
 
@@ -47,10 +49,42 @@ def _merged(layer: Any) -> nn.Module:
     return base
 
 
+class _JoinedProjections(nn.Module):
+    """Stands in for a fused projection. The bridge computes with copies of its parts, which a user may edit."""
+
+    def __init__(self, parts: Sequence[nn.Module], groups: int) -> None:
+        super().__init__()
+        self.parts, self._groups = nn.ModuleList(parts), groups
+
+    def forward(self, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "... d_out"]:
+        # Not einops, which at one row would take as long as the products.
+        return torch.cat([part(x).unflatten(-1, (self._groups, -1)) for part in self.parts], dim=-1).flatten(-2)
+
+
+def _follow_split_projections(bridged: nn.Module, copies: dict[nn.Module, nn.Module], qkv_groups: int) -> None:
+    for component in private.walk([bridged]):
+        original, children = private.unwrapped(component), dict(component.named_children())
+        for names, groups in [(("q", "k", "v"), qkv_groups), (("gate", "in"), 1)]:
+            parts: list[Any] = [private.unwrapped(children[name]) for name in names if name in children]
+            if len(parts) < len(names) or any(type(part) is not nn.Linear or part in copies for part in parts):
+                continue
+            shape = sorted([sum(part.out_features for part in parts), parts[0].in_features])
+            for name, fused in list(copies[original].named_children()) if original in copies else ():
+                if sorted(getattr(fused, "weight", torch.empty(0)).shape) == shape:
+                    joined = _JoinedProjections([private.bare_copy(part, copies) for part in parts], groups)
+                    copies[original].add_module(name, joined)
+
+
 class UnbridgedModel:
-    def __init__(self, bridged: nn.Module, merge: bool = False) -> None:
+    def __init__(self, bridged: nn.Module, merge: bool = False, qkv_groups: int | None = None) -> None:
+        """With `qkv_groups`, a fused projection is made of the bridge's parts, which alternate that many times."""
         copies: dict[nn.Module, nn.Module] = {}
-        self.model = detached_copy(bridged, merge, copies).eval()
+        self.model = detached_copy(bridged, merge, copies)
+        if qkv_groups:
+            _follow_split_projections(bridged, copies, qkv_groups)
+        self.known_weights = {weight for module in copies.values() for weight in module.parameters(recurse=False)}
+        """Those that it uses, and the fused ones that neither it nor the bridge does."""
+        self.model.eval()
         self._use_fused_attention()
         self.places: dict[nn.Module, tuple[nn.Module, str]] = {
             point: (copies[inner], side)
