@@ -325,6 +325,17 @@ def test_a_patch_an_edit_and_a_question_outlast_saving(lab, model, reopen, tmp_p
     assert [page.value("Unpatched"), page.value("Patched")] == texts
 
 
+def test_a_reloaded_page_has_the_readings_of_the_kernel(lab):
+    lab.click(9)
+    lab.ask("Who writes?")
+    answer = lab.value("Answer")
+    expect(lab.status).to_have_text("Ready")
+    lab.command("docmanager:save")
+    lab.page.reload()
+    lab.press("Who writes?")
+    assert lab.value("Answer") == answer
+
+
 def test_it_follows_the_theme_and_fits_700_pixels_in_jupyterlab(lab):
     lab.click(9)
     assert max(lab.lightness()) < 0.2

@@ -179,6 +179,7 @@ class State {
   }
 
   write(messages, isSecond) {
+    this.readings.drop("partial");
     this.set({ writing: { isSecond, text: "" } });
     this.#request({ type: "write", messages, isSecond });
   }
@@ -258,10 +259,17 @@ function tokenText(doc, label, onSelect) {
     const target = Number.isInteger(targets[event.key]) ? targets[event.key] : (boundaries[0] ?? 0);
     const focus = clamp(target, 0, tokens.length - 1);
     onSelect([event.shiftKey && selection ? selection[0] : focus, focus], false);
-    tokens[focus].scrollIntoView({ block: "nearest" });
     clearTimeout(keyTimer);
     keyTimer = setTimeout(() => onSelect(selection, true), KEY_PAUSE_MS);
   };
+
+  /** Only the text scrolls, and never the page around it. */
+  function reveal(token) {
+    node.setAttribute("aria-activedescendant", token.id);
+    const [inner, outer] = [token.getBoundingClientRect(), node.getBoundingClientRect()];
+    if (inner.top < outer.top || inner.bottom > outer.bottom)
+      node.scrollTop += inner.top - outer.top - outer.height / 2;
+  }
 
   const covered = (pair) => (pair ? range(Math.min(...pair), Math.max(...pair)) : []);
   return {
@@ -270,7 +278,7 @@ function tokenText(doc, label, onSelect) {
       if (same(next, selection)) return;
       for (const index of covered(selection)) tokens[index].removeAttribute("aria-selected");
       for (const index of covered(next)) tokens[index].setAttribute("aria-selected", true);
-      if (next) node.setAttribute("aria-activedescendant", tokens[next[1]].id);
+      if (next) reveal(tokens[next[1]]);
       selection = next;
     },
     /** `probabilityOf` gives a token's value from 0 to 1, or undefined. */
@@ -478,6 +486,7 @@ function panel(state) {
 function legend(state) {
   const scale = h("span.pt-scale");
   const marks = [
+    h("span", {}, "Click or drag to select"),
     h("span", {}, h("span.pt-token.pt-boundary", {}, "↵"), ` last token before a ${state.page.unit}`),
     h("span", {}, h("span.pt-token.pt-prompt", {}, "Aa"), " prompt"),
   ];
