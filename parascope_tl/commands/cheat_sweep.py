@@ -31,7 +31,6 @@ class CheatSweep(Decoding, Experiment):
 
     name = "cheat-sweep"
     quick_defaults: ClassVar = {
-        "model": defaults.SMALL_MODEL,
         "documents": 3,
         "document_tokens": 64,
         "cheats": (1, 5, 20),

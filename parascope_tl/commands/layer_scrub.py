@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 import tyro
 
-from .. import defaults
 from ..errors import require_positive
 from ._base import Experiment, Results
 
@@ -44,7 +43,6 @@ class LayerScrub(Experiment):
 
     name = "layer-scrub"
     quick_defaults: ClassVar = {
-        "model": defaults.SMALL_MODEL,
         "samples": 4,
         "max_tokens": 16,
         "reference_tokens": 32,

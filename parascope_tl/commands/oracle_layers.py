@@ -5,7 +5,6 @@ from typing import ClassVar, Literal
 
 import tyro
 
-from .. import defaults
 from ._base import Experiment, Results, print_table
 from .oracle_eval import describe_evaluation
 from .oracle_train import QuestionSettings
@@ -67,7 +66,6 @@ class OracleLayers(Experiment, QuestionSettings):
         "device",
     )
     quick_defaults: ClassVar = {
-        "model": defaults.SMALL_MODEL,
         "layers": (1, 3),
         "resamples": (1,),
         "all_layers": False,

@@ -44,7 +44,6 @@ class Outline(FromTrained, Chatting):
     name = "outline"
     may_change = ("judge", "judged_documents", "server", "key_variable", "concurrency", "thinking_tokens", "device")
     quick_defaults: ClassVar = {
-        "model": defaults.SMALL_MODEL,
         "outliner": defaults.SMALL_MODEL,
         "second_outliner": defaults.MEDIUM_MODEL,
         "train_documents": 6,

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-from .. import defaults
 from ._base import Results
 from ._decoding import Decoding, OnPairs
 
@@ -29,7 +28,6 @@ class PlanTransplant(Decoding, OnPairs):
 
     name = "plan-transplant"
     quick_defaults: ClassVar = {
-        "model": defaults.SMALL_MODEL,
         "pair_count": 2,
         "ranges": 2,
         "samples": 2,

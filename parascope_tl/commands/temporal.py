@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-from .. import defaults
 from ._base import Results
 from ._decoding import Decoding, OnPairs
 
@@ -33,7 +32,6 @@ class Temporal(Decoding, OnPairs):
 
     name = "temporal"
     quick_defaults: ClassVar = {
-        "model": defaults.SMALL_MODEL,
         "pair_count": 2,
         "reach": 4,
         "samples": 2,
