@@ -142,7 +142,8 @@ class Loading(Computing):
         """
         from ..decoders.trained import load_autoencoder
 
-        return load_autoencoder(name, scope, self.device, dtype=self.dtype, trust_remote_code=self.trust_remote_code)
+        options = {name: getattr(self, name) for name in ("dtype", "trust_remote_code", "fast")}
+        return load_autoencoder(name, scope, self.device, **options)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -151,6 +151,7 @@ class LoraAutoencoder(Autoencoder):
         *,
         dtype: str | torch.dtype | None = None,
         trust_remote_code: bool = False,
+        fast: bool = True,
     ) -> Self:
         """Open a saved autoencoder.
 
@@ -161,11 +162,13 @@ class LoraAutoencoder(Autoencoder):
             device: Where that model is loaded.
             dtype: Its type, if there is no `scope`.
             trust_remote_code: Run code that comes with it.
+            fast: False runs it on the reference route, as a `scope` on that route also does.
         """
         tensors, manifest = FORMAT.load(Path(folder) / FILE)
         model = ModelIdentity(**manifest["model"])
         if scope is None or not model.matches(scope.identity):
             options: dict[str, Any] = {"dtype": scope.dtype if scope else dtype, "trust_remote_code": trust_remote_code}
+            options["fast"] = fast and (scope is None or scope.fast)
             scope = Scope.load(model.name, device=device, revision=model.revision, **options)
         model.require(scope.identity, f"The autoencoder in {folder}")
         projection = Projection(*tensors["weight"].shape)
