@@ -5,6 +5,7 @@ import shutil
 
 import pandas as pd
 import pytest
+import tiny
 import transformers as hf
 from hypothesis import given
 from hypothesis import strategies as st
@@ -160,6 +161,17 @@ def test_either_part_is_stored_and_decoded(thinker, tmp_path, part):
     assert tables[0].equals(tables[1])
     assert set(tables[0].part) == {part}
     assert set(tables[0].paragraph) == ({0, 1} if part == "reasoning" else {2, 3})
+
+
+def test_every_decoder_trains_and_is_scored_on_one_part_of_conversations(thinker, embedder, tmp_path):
+    rows = ({"messages": chat("Hi", "Hello.", f"Say {n}", f"{REPLY} {n}")} for n in range(14))
+    encoder = shutil.copytree(tiny.save_embedder(tmp_path, seed=1), tmp_path / "encoder")
+    models = ["--model", thinker, "--autoencoder-model", thinker, "--embedder", embedder.name, "--encoder", encoder]
+    data = ["--texts", table(tmp_path / "texts.jsonl", *rows), "--thinking", "--part", "answer", "--max-tokens", 3]
+    main(["paragraph-decoding", "--quick", *map(str, [*models, *data, "--out", tmp_path / "out"])])
+    samples = pd.read_json(tmp_path / "out/samples.jsonl", lines=True)
+    assert {"TAE", "context probe", "oracle", "guided"} <= set(samples.method)
+    assert set(samples.part) == {"answer"}
 
 
 @pytest.mark.parametrize("part", ["reasoning", "answer"])

@@ -164,10 +164,10 @@ class _Outlined:
         return cls(acts[kept], [[str(outlines[row]) for row in kept] for outlines in replies], len(acts) - len(kept))
 
     def features(self, encoder: Encoder, sites: Sequence[str]) -> Float[Tensor, "row input"]:
-        """With no sites, the prompts' embeddings."""
+        """With no sites, the embeddings of the prompts, or of whole conversations."""
         if sites:
             return features_of(self.acts, sites)
-        return encoder.embed([document.prompt for document, _ in self.acts.sources]).vectors
+        return encoder.embed(["\n\n".join(document.texts_before(0)) for document, _ in self.acts.sources]).vectors
 
 
 def _fit(corpus: Corpus, known: list[_Outlined], encoder: Encoder, sites: list[str], device: torch.device) -> Probe:
@@ -199,5 +199,8 @@ def _write_each_way(
 def _prompt_ends(corpus: Corpus, split: Split, documents: int, sites: Sequence[str]) -> Activations:
     acts = corpus.take(split, documents, list(dict.fromkeys(sites)))
     if not (firsts := [place for place, row in enumerate(acts.rows) if row.paragraph == 0]):
-        raise ParascopeError(f"The documents in {corpus.folder} have no prompts, so there is no token to read.")
+        raise ParascopeError(
+            f"The documents in {corpus.folder} have no prompts, or no row at a prompt's end, so there is no token to "
+            "read. Make the corpus with prompts, and without --part answer."
+        )
     return acts[firsts]
