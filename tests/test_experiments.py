@@ -65,7 +65,7 @@ def loops(monkeypatch):
 
 
 def test_the_temporal_scan_finds_a_switch_at_the_boundary(llama, embedder, loops):
-    decoder = Scripted(lambda own, row: own.paragraphs[row.position >= own.paragraphs[1].boundary].text)
+    decoder = Scripted(lambda document, row: document.paragraphs[row.position >= document.paragraphs[1].boundary].text)
     scan = temporal_scan(llama, PAIRS, decoder=decoder, embedder=embedder, reach=3, samples=2)
     curve = scan.curve.pivot(index="offset", columns="reference", values="mean")
     assert list(curve["second paragraph"] > 0.9999) == [False] * 3 + [True] * 4
@@ -129,7 +129,7 @@ def test_a_transplant_after_a_given_opening_equals_the_reference(llama, referenc
 
 def test_the_cheat_curve_reaches_one_when_all_is_shown(llama, embedder, loops):
     documents = [llama.read(f"{n}", text) for n, text in enumerate(["Twelve grey boats", "Quick fox jumps"])]
-    exact = Scripted(lambda own, row: own.paragraphs[0].text)
+    exact = Scripted(lambda document, row: document.paragraphs[0].text)
     with llama.hooks(only_eos(llama)):
         curve = cheat_sweep(
             llama, llama.capture(documents), [1, 3, 100], decoders=[exact], embedder=embedder, min_tokens=5
@@ -178,7 +178,7 @@ def test_an_outline_that_the_prompt_decides_is_decoded(corpus, embedder):
 
     def verdict(prompt):
         same = len(set(re.findall(r"^(?:reference|candidate): (.*)", prompt, re.MULTILINE))) == 1
-        return str({own.name: int(same) for own in OUTLINE_RUBRIC}).replace("'", '"')
+        return str({dimension.name: int(same) for dimension in OUTLINE_RUBRIC}).replace("'", '"')
 
     judged = study.judged(Judge(Rule(verdict), OUTLINE_RUBRIC)).groupby("method").judge_identical.mean()
     assert judged[SAME] == 1 > judged[UNRELATED]
@@ -200,7 +200,9 @@ def test_the_sweep_studies_each_model_once_for_one_autoencoder(folder_of, embedd
     assert studied == models
     assert set(sweep(models[:1], Nearest(embedder, ["c"])).samples.query("method == 'TAE'").candidate) == {"c"}
     pd.testing.assert_frame_equal(both.samples[: len(first.samples)], first.samples)
-    exact = sweep(models, decoders=lambda _: [Scripted(lambda own, row: own.paragraphs[row.paragraph].text)]).scores
+    exact = sweep(
+        models, decoders=lambda _: [Scripted(lambda document, row: document.paragraphs[row.paragraph].text)]
+    ).scores
     assert list(exact.query("method == 'scripted' and score == 'cosine'")["mean"]) == pytest.approx([1, 1])
 
 
@@ -222,7 +224,9 @@ def test_norms_are_those_of_each_sites_block(llama):
     probe = pt.Probe(4 * 5, 3, None, Origin(llama.identity, sites, "", "", 0.1))
     probe.network[0].weight.data = torch.randn(20, 3)
     norms = weight_norms(probe)
-    assert list(norms["mean"]) == pytest.approx([np.linalg.norm(own) for own in probe.network[0].weight.data.split(5)])
+    assert list(norms["mean"]) == pytest.approx(
+        [np.linalg.norm(block) for block in probe.network[0].weight.data.split(5)]
+    )
     assert list(zip(norms.layer, norms.kind, strict=True)) == [
         (1, "attention"),
         (1, "MLP"),
@@ -235,9 +239,9 @@ def test_tau_is_scipys_and_leaves_out_what_does_not_apply():
     values = np.random.default_rng(0).random((2, 12))
     cosines = {"a": values[0], "same order": values[0] ** 2, "reversed": -values[0], "other": values[1]}
     scored = pd.DataFrame(
-        {"method": method, "document": n // 2, "paragraph": n % 2, "cosine": own[n], "tokens": n, "candidate": "x"}
-        | {"judge_subject": -1 if own[n] > 0.7 else own[n]}
-        for method, own in cosines.items()
+        {"method": method, "document": n // 2, "paragraph": n % 2, "cosine": scores[n], "tokens": n, "candidate": "x"}
+        | {"judge_subject": -1 if scores[n] > 0.7 else scores[n]}
+        for method, scores in cosines.items()
         for n in range(12)
     )
     taus = between_methods(scored).query("first == 'a'")["mean"]
