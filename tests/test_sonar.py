@@ -86,7 +86,8 @@ def sonar(tmp_path_factory):
 
 def test_through_probe_and_decode(sonar, corpus):
     acts = corpus.take("test")
-    truths = [[paragraph.text] * 2 for paragraph in acts.paragraphs]
+    # The tiny SONAR has no digits, so it drops the number that tells the corpus's texts apart.
+    truths = [[paragraph.text.rstrip(" 0123456789")] * 2 for paragraph in acts.paragraphs]
     assert AutoDecoded(sonar).decode(acts, samples=2, max_tokens=16) == truths
     guesses = pt.TAE(pt.fit_probe(corpus, sonar.encoder), sonar).decode(acts, samples=2, max_tokens=16)
     assert sum(guess == truth for guess, truth in zip(guesses, truths, strict=True)) > 0.7 * len(acts)
