@@ -19,10 +19,9 @@ PACKAGES = [
     ".analysis",
     ".viz",
     ".files",
-    ".commands",
 ]
 # A function with its module's name cannot be exported by the package.
-ALSO = {".analysis": [("model_sweep", "parascope_tl.analysis.model_sweep")], ".commands": [("run", "parascope_tl.cli")]}
+ALSO = {".analysis": [("model_sweep", "parascope_tl.analysis.model_sweep")]}
 OPENING = """# API
 
 Every public name, by the package that exports it. This page is made from the docstrings, which `help()` also shows.
