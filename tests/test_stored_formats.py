@@ -15,6 +15,7 @@ from parascope_tl.cli import main
 from parascope_tl.decoders import oracle as paragraph_oracle
 from parascope_tl.decoders.lora_autoencoder import AutoencoderConfig, LoraAutoencoder, train_autoencoder
 from parascope_tl.decoders.oracle import OracleParaScope
+from parascope_tl.decoders.oracle_training import train_paragraph_oracle
 from parascope_tl.files.cache import Cache
 from parascope_tl.oracle import config as oracle_config
 from parascope_tl.oracle.adapter import Adapter
@@ -184,3 +185,10 @@ def test_the_decoders_and_oracles_of_version_2(model, expected):
     oracle = OracleParaScope.load(model, "version-2/paragraph-oracle")
     assert oracle.decode(acts, temperature=0) == expected["paragraph oracle"]
     assert_close(pt.Oracle.load(model, "version-2/oracle").p_yes(acts, "Is it?"), torch.tensor(expected["p_yes"]))
+
+
+def test_training_again_keeps_a_finished_paragraph_oracle_of_version_1(model):
+    corpus = pt.Corpus("corpus")
+    acts = model.capture(list(corpus.documents())[:1], model.sites() + corpus.sites)
+    kept = train_paragraph_oracle(corpus, "paragraph-oracle", model)
+    assert kept.decode(acts, temperature=0) == EXPECTED["paragraph oracle"]

@@ -1,9 +1,12 @@
+import shutil
+
 import pytest
 from reference import assert_close
 
 import parascope_tl as pt
 from parascope_tl.analysis.forecasting import Forecast, near
 from parascope_tl.cli import main
+from parascope_tl.commands.watch import Watch
 from parascope_tl.decoders.baselines import Cheat
 from parascope_tl.decoders.controls import PreviousParagraph
 from parascope_tl.engine import route
@@ -72,3 +75,13 @@ def test_the_command_prints_no_terminal_escapes(folder_of, embedder, capsys):
     assert not set(printed) & set("\x1b\x07\x08\r")
     main(["watch", "The sea", *flags, "--stop-near", "tides", "--threshold", "-1"])
     assert "Stopped: that forecast is near tides" in capsys.readouterr().out
+
+
+def test_the_command_forecasts_with_the_best_decoder_at_hand(trained, embedder, tmp_path):
+    def chosen(**options):
+        return Watch(prompt="Hi", embedder=embedder.name, device="cpu", **options).load_decoding()[1].name
+
+    assert chosen(model=trained.corpus.model.name) == "guided"
+    for part in ("corpus", "paragraph-oracle"):  # all that there is while `train` is still at work
+        shutil.copytree(trained.folder / part, tmp_path / part)
+    assert chosen(trained=tmp_path) == "oracle"
