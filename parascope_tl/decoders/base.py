@@ -7,7 +7,7 @@ from typing import Any, TypeVar, Unpack
 from ..errors import ParascopeError
 from ..hooks.activations import Activations
 from ..hooks.identity import require_sites
-from ..hooks.interventions import Hook
+from ..hooks.interventions import Guidance, Hook
 from ..scope import Scope
 from ..text.sampling import Generation, SamplingOptions, shows_sampling
 
@@ -109,8 +109,15 @@ def sample_paragraphs(
     return scope.generate(prompts, **settings)
 
 
+@shows_sampling()
 def write_paragraphs(
-    scope: Scope, prompts: Sequence[Sequence[int]], edits: Sequence[Hook] = (), **settings: Any
+    scope: Scope,
+    prompts: Sequence[Sequence[int]],
+    edits: Sequence[Hook] = (),
+    *,
+    hooks: Sequence[Hook] = (),
+    guidance: Guidance | None = None,
+    **settings: Unpack[SamplingOptions],
 ) -> list[list[str]]:
     """The texts of each prompt's samples, for a decoder's `guess`. By default each is one paragraph, stripped.
 
@@ -118,9 +125,12 @@ def write_paragraphs(
         scope: The model that writes.
         prompts: A list of ids for each row.
         edits: The decoder's hooks, which act before those of its caller.
-        **settings: What `guess` was given.
+        hooks: The caller's hooks.
+        guidance: As in `Scope.generate`.
+        **settings: The sampling settings that `guess` was given.
     """
-    return per_row([sample.text for sample in sample_paragraphs(scope, prompts, edits, **settings)], len(prompts))
+    samples = sample_paragraphs(scope, prompts, edits, hooks=hooks, guidance=guidance, **settings)
+    return per_row([sample.text for sample in samples], len(prompts))
 
 
 def per_row(items: Sequence[Item], rows: int) -> list[list[Item]]:
