@@ -20,7 +20,7 @@ from .tasks import wording
 
 _CHUNK_ROWS = 1024
 _CONTEXT_TOKENS = 8
-_OPENING_TOKENS = 32
+_OPENING_TOKENS = 24
 _BLANK_OR_LINE = BoundaryRule("opening", r"(?<=_)|\n")
 
 
