@@ -30,6 +30,10 @@ def capture(scope, reference, **_):
         for site, states in reference.run(tokens, read=acts.sites)[1].items():
             assert_close(acts[site][row], states[[0, -1]])
     assert_close(scope.unembed(acts[site][-1]), reference.run(tokens)[0][[0, -1]])
+    copies, values = [TRUNK, TWIGS[0]] * 6, vectors(12, 32)  # which share their lowest layer
+    found = scope.logits(copies, hooks=[pt.Add(SITE, at=0, value=values)])[:, 0]
+    for logits, tokens, value in list(zip(found, copies, values, strict=True))[-3:]:
+        assert_close(logits, reference.run(tokens, [(SITE, 0, lambda h, v=value: h + v)])[0][-1])
 
 
 def generation(scope, reference, **_):

@@ -17,12 +17,9 @@ from ..text.boundaries import BoundaryRule
 from .batch import Sample
 from .engine import Call, Engine
 from .executor import Reader
+from .late_start import EndOfPass
 from .packing import PackedBatch
 from .route import Speedup
-
-
-class _AllRead(BaseException):
-    """Ends a pass early. Not an Exception, so that no library on the way swallows it."""
 
 
 def capture(
@@ -46,7 +43,7 @@ def capture(
 
         def read(packed: PackedBatch) -> None:
             if collector.expect(packed):
-                with suppress(_AllRead):
+                with suppress(EndOfPass):
                     executor.prefill(packed, packed.places([(packed.members[0], -1)]))
                 collector.store()
 
@@ -101,7 +98,7 @@ class _Collector:
     def _receive(self, site: str, vectors: Shaped[Tensor, "token ..."]) -> None:
         self._seen[site] = vectors
         if self.stops_early and len(self._seen) == len(self.readers):
-            raise _AllRead
+            raise EndOfPass
 
     def _with_all_keys(self, vectors: Shaped[Tensor, "token head key"], unseen: float) -> Tensor:
         padded = torch.nn.functional.pad(vectors, (0, self._keys - vectors.shape[-1]))

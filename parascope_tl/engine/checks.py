@@ -18,6 +18,7 @@ from . import masks
 from .backends import AdapterBackend, AnyCache, Backend, BridgeBackend, call_transformers
 from .changes import users_hooks
 from .kv_cache import KVCache, ModelCache, has_recurrent_layers
+from .late_start import LateStart
 from .unbridged import UnbridgedModel
 
 Forward = Callable[..., Tensor]
@@ -36,6 +37,7 @@ class ModelChecks:
         self._backend, self._points = backend, points
         self._device = next((w.device for w in backend.root.parameters() if not w.is_meta), torch.device("cpu"))
         self._takes_masks: dict[bool, bool] = {}
+        self._late_starts: dict[int, LateStart | None] = {}
         self._sublayers_checked = False
         self.can_be_graphed = True
 
@@ -101,6 +103,17 @@ class ModelChecks:
             return False
         model, tokens, positions = self.unbridged.model, [5, 6, 7, 8], [0, 1, 2, 1]
         return self._holds(lambda: _close(self._masked(model, tokens, positions), self._logits([[5, 8]])))
+
+    def late_start(self, layer: int) -> LateStart | None:
+        """How a pass can start at this layer, if the lower ones hand on nothing but the residual stream."""
+        unbridged: Any = self.unbridged
+        if layer not in self._late_starts:
+            points = [self._points.by_name.get(f"blocks.{n}.hook_resid_pre") for n in range(layer + 1)]
+            blocks = [unbridged.places[point][0] for point in points if point in unbridged.places]
+            is_plain = len(blocks) == len(points) and not any("forward" in vars(block) for block in blocks)
+            ways = [LateStart(blocks[:-1], blocks[-1], as_tuple) for as_tuple in (False, True)] if is_plain else []
+            self._late_starts[layer] = next((way for way in ways if self._holds(partial(self._resumes, way))), None)
+        return self._late_starts[layer]
 
     @cached_property
     def ignores_padding(self) -> bool:
@@ -241,6 +254,12 @@ class ModelChecks:
     def _follows_masks(self, model: Any) -> bool:
         plain, biased = (self._masked(model, [5, 6, 7], [0, 1, 2], [0, bias, 0]) for bias in (0.0, 9.0))
         return _close(plain, self._logits([[5, 6, 7]])) and not torch.equal(plain, biased)
+
+    def _resumes(self, start: LateStart) -> bool:
+        run = partial(self._logits, [_TOKENS[:3], _TOKENS[3:6]])
+        with start.upper_part(start.lower_part(run)):
+            found = run()
+        return torch.equal(found, run())
 
     def _buffers(self, columns: int) -> KVCache:
         return KVCache(self._backend.config, self._points.n_layers, 1, columns)

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -154,13 +154,13 @@ class Executor:
     ) -> Float[Tensor, "place vocab"]:
         """The logits at `places`. Those of the `exact` tokens are computed in float32, whatever the model's type."""
         token_map = packed.token_map(self.sequences)
-        is_unbridged, mask = self._is_unbridged(token_map), packed.mask
-        if packed.branches or self.route.bias_in_mask:
-            keys = token_map.positions
-            mask = self._custom_mask(masks.ancestors(keys.to(self.device)), keys, keys, token_map.owners)
+        is_unbridged, mask = self._is_unbridged(token_map), self._prefill_mask(packed, token_map)
         batch, column = (index.to(self.device) for index in places)
         head = self.unbridged.get_output_embeddings() if is_unbridged else self._backend.unembedding()[0]
-        with nullcontext() if exact is None else head.register_forward_hook(partial(self._in_float32, exact)):
+        with (
+            self._sharing_lower_layers(packed) if cache is None else nullcontext(),
+            nullcontext() if exact is None else head.register_forward_hook(partial(self._in_float32, exact)),
+        ):
             if is_unbridged:
                 with head.register_forward_pre_hook(lambda _, args: args[0][batch, column].unsqueeze(0)):
                     return self._run(packed.tokens, mask, token_map, cache, None)[0]
@@ -180,6 +180,28 @@ class Executor:
         """What later tokens' attention scores gain for these positions of these sequences, on the device."""
         biases = [bias.of_keys(self.sequences, owners, keys) for bias in self._biases]
         return torch.stack(biases).sum(dim=0).to(self.device) if biases else None
+
+    def _prefill_mask(self, packed: PackedBatch, token_map: TokenMap) -> Any:
+        if not (packed.branches or self.route.bias_in_mask):
+            return packed.mask
+        keys = token_map.positions
+        return self._custom_mask(masks.ancestors(keys.to(self.device)), keys, keys, token_map.owners)
+
+    def _sharing_lower_layers(self, packed: PackedBatch) -> AbstractContextManager:
+        """Copies of an input, as in a patching grid, are computed once up to the first layer that has a hook."""
+        may_share = self.route.first_hooked_layer and not torch.is_grad_enabled()
+        copies = may_share and packed.without_copies(self._bias_kinds)
+        if not copies or not (start := self.route.late_start()):
+            return nullcontext()
+        fewer, sources = copies
+        token_map = fewer.token_map(self.sequences)
+        run = partial(self._run, fewer.tokens, self._prefill_mask(fewer, token_map), token_map, None, None)
+        return start.upper_part(start.lower_part(run)[*sources.to(self.device)])
+
+    @cached_property
+    def _bias_kinds(self) -> list[Hashable]:
+        """Equal for the sequences whose attention is biased alike, which it is in every layer."""
+        return list(zip([0] * len(self.sequences), *(b.signatures(self.sequences) for b in self._biases), strict=True))
 
     def _custom_mask(self, visible: Tensor, queries: Tensor, keys: Tensor, owners: Tensor) -> Any:
         bias = self.key_bias(owners, keys)

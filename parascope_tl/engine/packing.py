@@ -3,7 +3,7 @@
 Such sequences form a tree, which takes one batch row in depth-first order. Each token then attends to its ancestors.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from math import sqrt
@@ -83,6 +83,25 @@ class PackedBatch:
         return [
             PackedBatch(half, self._lists, self._sequence_of) for half in (self._trees[:middle], self._trees[middle:])
         ]
+
+    def without_copies(self, kinds: Sequence[Hashable]) -> tuple["PackedBatch", Tensor] | None:
+        """A pass with each token list once for each of its sequences' `kinds`, and each token's row and column there.
+
+        None unless that pass is at most half the size.
+        """
+        firsts: dict[Hashable, int] = {}
+        kind_of = [kinds[sequence] for sequence in self._sequence_of[self.members].tolist()]
+        twins = [firsts.setdefault((k, *self._lists[m]), m) for k, m in zip(kind_of, self.members, strict=True)]
+        if 2 * len(firsts) * max(len(self._lists[member]) for member in self.members) > self.tokens.numel():
+            return None
+        fewer = PackedBatch([_Tree().add(m, self._lists[m]) for m in firsts.values()], self._lists, self._sequence_of)
+        ours, theirs = (
+            [(member, place) for member in members for place in range(len(self._lists[member]))]
+            for members in (self.members, twins)
+        )
+        sources = torch.full((2, *self.tokens.shape), -1)  # padding gets some real token's state
+        sources[:, *self.places(ours)] = torch.stack(fewer.places(theirs))
+        return fewer, sources
 
     def token_map(self, sequences: Sequences) -> TokenMap:
         positions = left_pad([tree.positions for tree in self._trees])[0].masked_fill(~self.mask, -1)

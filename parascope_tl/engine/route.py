@@ -3,13 +3,16 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 
 from torch import nn
 
 from ..errors import ParascopeError
 from ..hooks.attaching import EditHook, KeyBias, PositionedHook
+from ..hooks.hook_points import layer_of
 from ..hooks.positions import Sequences
 from .checks import CacheKind, ModelChecks
+from .late_start import LateStart
 
 STATIC_STEP_DEVICES = ("cuda",)
 
@@ -93,6 +96,15 @@ class Route:
         if self.is_reference and not self.bias_in_mask and self._checks.has_model_cache:
             return "model"
         return self._checks.best_cache
+
+    @cached_property
+    def first_hooked_layer(self) -> int:
+        """Below it, rows with the same tokens may be one. That is safe wherever a shared prefix is."""
+        layers = (layer_of(hook.site) or 0 for hook in self._situation.positioned)
+        return min(layers, default=0) if self.uses(Speedup.PREFIX_TREE) else 0
+
+    def late_start(self) -> LateStart | None:
+        return self._checks.late_start(self.first_hooked_layer)
 
     def require_possible(self, rows: int, batch_size: int | None) -> None:
         if self.rows_are_watched and not self.uses(Speedup.BATCHING) and rows > 1 and batch_size != 1:

@@ -5,7 +5,7 @@ has fused attention and no such overhead, and relays a tensor to one of the brid
 """
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -22,6 +22,17 @@ from .kernels import GROUPED_ATTENTION
 def through(point: nn.Module, output: Any) -> Any:
     """A module's output once it, or the first of several, has passed a hook point."""
     return (point(output[0]), *output[1:]) if isinstance(output, tuple) else point(output)
+
+
+def on_input(module: nn.Module, edit: Callable[[Tensor], Tensor], prepend: bool = False) -> RemovableHandle:
+    """Pass a module's first input through `edit`."""
+
+    def before(module: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
+        if args:
+            return (edit(args[0]), *args[1:]), kwargs
+        return args, kwargs | {"hidden_states": edit(kwargs["hidden_states"])}
+
+    return module.register_forward_pre_hook(before, with_kwargs=True, prepend=prepend)
 
 
 def detached_copy(model: nn.Module, merge: bool = False, copies: dict[nn.Module, nn.Module] | None = None) -> Any:
@@ -107,14 +118,9 @@ class UnbridgedModel:
             yield
 
     def _relay(self, point: nn.Module) -> RemovableHandle:
-        def before(module: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
-            if args:
-                return (point(args[0]), *args[1:]), kwargs
-            return args, kwargs | {"hidden_states": point(kwargs["hidden_states"])}
-
         module, side = self.places[point]
         if side == "hook_in":
-            return module.register_forward_pre_hook(before, with_kwargs=True)
+            return on_input(module, point)
         return module.register_forward_hook(lambda _, args, output: through(point, output))
 
     def _use_fused_attention(self) -> None:
