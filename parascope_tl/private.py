@@ -118,7 +118,8 @@ def cpu_has_bfloat16() -> bool:
 
 def has_onednn_linear() -> bool:
     names = ("_reorder_linear_weight", "_linear_pointwise")
-    return torch.backends.mkldnn.is_available() and all(hasattr(torch.ops.mkldnn, name) for name in names)
+    has_switch = torch.backends.mkldnn.is_available() and hasattr(torch._C, "_set_mkldnn_enabled")
+    return has_switch and all(hasattr(torch.ops.mkldnn, name) for name in names)
 
 
 def onednn_packed(weight: Tensor, typical_rows: int) -> Tensor:
@@ -126,4 +127,15 @@ def onednn_packed(weight: Tensor, typical_rows: int) -> Tensor:
 
 
 def onednn_linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def linear_without_onednn(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    """The switch is the whole process's. Whichever thread finds it on turns it on again."""
+    if not torch.backends.mkldnn.enabled:
+        return nn.functional.linear(x, weight, bias)
+    try:
+        torch._C._set_mkldnn_enabled(False)
+        return nn.functional.linear(x, weight, bias)
+    finally:
+        torch._C._set_mkldnn_enabled(True)

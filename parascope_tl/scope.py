@@ -19,6 +19,7 @@ from .engine.backends import AdapterBackend, is_lens_model
 from .engine.capture import BoundaryRecorder, capture
 from .engine.engine import Call, Engine, engine_of
 from .engine.kernels import fast_kernels as fast_kernels  # for the sentence embedders, which have no Scope
+from .engine.route import Fast as Fast
 from .engine.scheduler import Scheduler
 from .errors import ParascopeError, require_positive
 from .hardware import pick_device
@@ -35,9 +36,6 @@ from .text.codec import Codec, Prompt, as_messages, is_conversation
 from .text.documents import Document
 from .text.sampling import Generation, Sampling, SamplingOptions, shows_sampling
 
-# About the tokens in which repacked weights repay their making.
-_MANY_TOKENS = 4096
-
 
 class Scope:
     """A model that writes, reads and captures in batches. It stays usable as `scope.model`.
@@ -47,7 +45,8 @@ class Scope:
             bridge that shares its weights.
         tokenizer: By default an untouched one is loaded from the model's place, since TransformerLens alters its own.
         boundary: The rule that cuts replies into units: "paragraph", "sentence" or a `BoundaryRule`.
-        fast: False takes the reference route: the model as it is, with nothing shared, patched or copied.
+        fast: False takes the reference route: the model as it is, with nothing shared, patched or copied. "max" also
+            generates under CUDA graphs or, on a CPU in bfloat16, from a second, repacked copy of the weights.
         thinking: Whether a thinking model reasons before it answers, unless a call says otherwise.
         date: What a chat template prints as today's date, as in "2026-01-01".
     """
@@ -58,10 +57,12 @@ class Scope:
         *,
         tokenizer: Any = None,
         boundary: str | BoundaryRule = "paragraph",
-        fast: bool = True,
+        fast: Fast = True,
         thinking: bool = False,
         date: str = DATE,
     ) -> None:
+        if fast not in (True, False, "max"):
+            raise ParascopeError(f'fast must be True, False or "max", not {fast!r}.')
         self.boundary, self.fast, self.thinking = as_rule(boundary), fast, thinking
         loading.require_language_model(model)
         self.tokenizer = tokenizer or loading.untouched_tokenizer(model)
@@ -82,7 +83,7 @@ class Scope:
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
         boundary: str | BoundaryRule = "paragraph",
-        fast: bool = True,
+        fast: Fast = True,
         thinking: bool = False,
         date: str = DATE,
         device_map: str | dict[str, str | int] | None = None,
@@ -184,7 +185,7 @@ class Scope:
         identity = self.identify(reread=True)
         edits = object() if identity.edits == OPAQUE else identity.edits
         template = [self.tokenizer.chat_template, self.date, self.thinking]
-        return [identity.checksum, edits, self.fast, self.boundary, template, sorted(self.eos_tokens)]
+        return [identity.checksum, edits, bool(self.fast), self.boundary, template, sorted(self.eos_tokens)]
 
     def sites(self, sites: Sites = None, layers: Layers = None) -> list[str]:
         """Full hook names.
@@ -455,7 +456,7 @@ class Scope:
         whole = self.to_tokens([[*start, *answer] for start, answer in zip(starts.tokens, ids, strict=True)])
         lengths = [len(tokens) - 1 for tokens in whole]
         sequences = replace(starts, tokens=[t[:-1] for t in whole], prompt_lengths=starts.limits, limits=lengths)
-        call = Call(sequences, hooks, self.fast, is_long=sum(starts.limits) > _MANY_TOKENS, gradients=gradients)
+        call = Call(sequences, hooks, self.fast, gradients=gradients)
         return likelihood.answer_log_probs(self._engine, call, ids)
 
     def prompt_tokens(self, prompt: Prompt, chat: bool | None = None, thinking: bool | None = None) -> list[int]:

@@ -29,7 +29,7 @@ def static(request, folder_of, family, monkeypatch):
     bursts, run = [], StaticSteps.run
     monkeypatch.setattr(route, "STATIC_STEP_DEVICES", ("cpu", "cuda"))
     monkeypatch.setattr(StaticSteps, "run", lambda steps, *args: bursts.append(steps) or run(steps, *args))
-    return pt.Scope.load(folder_of(family), device=request.param, dtype="float32"), bursts
+    return pt.Scope.load(folder_of(family), device=request.param, dtype="float32", fast="max"), bursts
 
 
 def with_shared_starts():
@@ -136,15 +136,62 @@ def test_capture_and_scoring_halve_a_pass_that_runs_out_of_memory(llama, monkeyp
     not private.has_onednn_linear() or "AVX" not in torch.backends.cpu.get_cpu_capability(), reason="needs x86 with AVX"
 )
 @given(
-    st.lists(st.sampled_from([0, 1, 3, 25]), max_size=3), st.sampled_from([1, 7, 12, 64]), st.booleans(), st.booleans()
+    st.lists(st.sampled_from([0, 1, 3, 25]), max_size=3),
+    st.sampled_from([1, 7, 12, 64]),
+    st.booleans(),
+    st.sampled_from(["float32", "bfloat16", "packed"] if private.cpu_has_bfloat16() else ["float32"]),
 )
-def test_the_quick_linear_layer_equals_torchs(leading, width, bias, may_copy):
+def test_the_quick_linear_layer_equals_torchs(leading, width, bias, kind):
     torch.manual_seed(0)
-    layer, x = torch.nn.Linear(5, width, bias), torch.randn(*leading, 5)
-    with torch.no_grad(), fast_kernels(layer, may_copy):
-        assert layer.forward.func in (kernels._sliced_linear, private.onednn_linear)
+    dtype = torch.float32 if kind == "float32" else torch.bfloat16
+    layer, x = torch.nn.Linear(96, width, bias, dtype=dtype), torch.randn(*leading, 96, dtype=dtype)
+    with torch.no_grad(), fast_kernels(layer, kernels.PackedWeights() if kind == "packed" else None):
+        assert "forward" in vars(layer)
         found = layer(x)
-    torch.testing.assert_close(found, torch.nn.functional.linear(x, layer.weight, layer.bias))
+    assert torch.backends.mkldnn.enabled
+    torch.testing.assert_close(found, layer(x), **{} if kind == "float32" else {"atol": 0.01, "rtol": 0.01})
+
+
+@pytest.mark.skipif(not private.cpu_has_bfloat16(), reason="needs bfloat16 instructions")
+def test_weights_are_copied_only_on_request_and_again_only_after_an_edit(folder_of, monkeypatch):
+    copied, pack = [], private.onednn_packed
+    monkeypatch.setattr(private, "onednn_packed", lambda *args: copied.append(args) or pack(*args))
+    scope = pt.Scope.load(folder_of("llama"), device="cpu", dtype="bfloat16")
+    quickest, prompts = pt.Scope(scope.model, fast="max"), random_tokens(4, 4, 4)
+
+    def log_probs(one):
+        return torch.tensor(
+            [sample.log_probs for sample in one.generate(prompts, max_tokens=1, log_probs=True, **GREEDY)]
+        )
+
+    scope.generate(prompts, max_tokens=40, **GREEDY)
+    assert not copied
+    before, count = log_probs(quickest), len(copied)
+    assert torch.equal(log_probs(quickest), before) and len(copied) == count > 0
+    scope.model.original_model.model.layers[0].mlp.down_proj.weight.data[3, 5] = 500
+    torch.testing.assert_close(after := log_probs(quickest), log_probs(scope), atol=0.05, rtol=0)
+    assert not torch.equal(after, before) and len(copied) == count + 1
+
+
+def test_static_steps_are_taken_only_on_request(folder_of, monkeypatch):
+    monkeypatch.setattr(route, "STATIC_STEP_DEVICES", ("cpu", "cuda"))
+    scope = pt.Scope.load(folder_of("llama"))
+    assert scope.explain().endswith('does without CUDA graphs, because fast is not "max".')
+    assert pt.Scope(scope.model, fast="max").explain().endswith("and CUDA graphs.")
+    with pytest.raises(pt.ParascopeError, match="not 'no'"):
+        pt.Scope(scope.model, fast="no")
+
+
+@pytest.mark.parametrize("mask_type", [None, torch.bool, torch.bfloat16])
+@pytest.mark.parametrize(("rows", "heads", "kv_heads"), [(32, 6, 2), (900, 4, 4)])
+def test_a_step_over_few_keys_equals_torchs_attention(rows, heads, kv_heads, mask_type):
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(rows, *size, 16).bfloat16() for size in [(heads, 1), *[(kv_heads, 20)] * 2])
+    scores = torch.randn(rows, 1, 1, 20)
+    mask = {None: None, torch.bool: scores > -1, torch.bfloat16: scores.bfloat16()}[mask_type]
+    found, _ = grouped_attention(None, query, key, value, mask, scaling=0.3)
+    expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=0.3, enable_gqa=True)
+    torch.testing.assert_close(found, expected.transpose(1, 2), atol=0.02, rtol=0.02)
 
 
 @pytest.mark.parametrize("batch_size", [None, 3])
@@ -210,7 +257,7 @@ def test_nan_in_a_static_step_raises(static):
 
 @pytest.mark.parametrize("device", [GPU])
 def test_a_model_that_waits_for_the_device_takes_plain_steps(device, folder_of):
-    scope, settings = pt.Scope.load(folder_of("llama"), device=device, dtype="float32"), {"max_tokens": 20}
+    scope, settings = pt.Scope.load(folder_of("llama"), device=device, dtype="float32", fast="max"), {"max_tokens": 20}
     expected = scope.generate([[5, 6]], **settings)
     scope._engine.kept_steps.clear()
     scope._engine.checks.unbridged.model.model.norm.register_forward_hook(

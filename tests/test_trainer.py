@@ -63,14 +63,13 @@ def test_a_trained_adapter_loads_in_plain_peft_and_leaves_the_base_alone(family,
     assert embedding.data_ptr() == scope.model.original_model.get_input_embeddings().weight.data_ptr()
 
 
-@pytest.mark.parametrize("may_copy", [False, True])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.05)])
-def test_the_quick_kernels_apply_an_adapter_as_peft_does(folder_of, dtype, tolerance, may_copy):
+def test_the_quick_kernels_apply_an_adapter_as_peft_does(folder_of, dtype, tolerance):
     scope, tokens = pt.Scope.load(folder_of("llama"), device="cpu", dtype=dtype), torch.tensor(random_tokens(6))
     model = Adapter(scope, peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)).peft
     with torch.no_grad():
         expected = model(input_ids=tokens).logits.float()
-        with fast_kernels(model, may_copy):
+        with fast_kernels(model):
             found = model(input_ids=tokens).logits.float()
     assert (found - expected).norm() < tolerance * expected.norm() < (scope.model(tokens) - expected).norm()
 

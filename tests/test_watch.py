@@ -23,7 +23,7 @@ class Spy(pt.Continuation):
 @pytest.fixture(params=["plain steps", "static steps"])
 def writer(request, folder_of, monkeypatch):
     monkeypatch.setattr(route, "STATIC_STEP_DEVICES", ("cuda", "cpu") if request.param == "static steps" else ())
-    return pt.Scope.load(folder_of("llama"), dtype="float32", boundary=pt.BoundaryRule("letters", "[a-h]"))
+    return pt.Scope.load(folder_of("llama"), dtype="float32", fast="max", boundary=pt.BoundaryRule("letters", "[a-h]"))
 
 
 def test_watching_changes_no_token_and_forecasts_come_first(writer, embedder):

@@ -120,6 +120,8 @@ class Loading(Computing):
     """What a chat template prints as today's date. It is fixed so that a run can be repeated on another day."""
     fast: bool = True
     """With --no-fast the model runs as it is, with nothing shared, patched or copied. Use it to check a result."""
+    max_speed: bool = False
+    """Generate under CUDA graphs or, on a CPU in bfloat16, from a second, repacked copy of the weights."""
 
     def load_scope(self, model: str, boundary: str | BoundaryRule = "paragraph") -> Scope:
         """Load a model with the command's device, type and other loading options.
@@ -131,7 +133,13 @@ class Loading(Computing):
         from ..scope import Scope
 
         chosen = {name: getattr(self, name) for name in ("device", "dtype", "device_map", "trust_remote_code")}
-        return Scope.load(model, boundary=boundary, date=self.date, fast=self.fast, **chosen)
+        return Scope.load(
+            model,
+            boundary=boundary,
+            date=self.date,
+            fast="max" if self.fast and self.max_speed else self.fast,
+            **chosen,
+        )
 
     def open_autoencoder(self, name: str, scope: Scope | None = None) -> Autoencoder:
         """Load an autoencoder with the command's loading options.
@@ -292,7 +300,7 @@ class Reporting(Loading):
             self._run_folder.save(results.report, results.table, results.samples, results.scope)
 
     def _fixed_defaults(self) -> dict[str, Any]:
-        free = ("out", "device_map", *self.may_change)
+        free = ("out", "device_map", "max_speed", *self.may_change)
         fixed = [field for field in fields(self) if field.name not in free]
         return _as_json({f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in fixed})
 

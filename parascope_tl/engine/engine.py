@@ -23,8 +23,8 @@ from .backends import AdapterBackend, Backend, backend_of
 from .changes import Settings, Snapshot, foreign_hooks, settings_of
 from .checks import ModelChecks
 from .executor import ClearPadding, Executor, RunningPass
-from .kernels import attention_for_changing_shapes, fast_kernels
-from .route import Route, Situation, Speedup
+from .kernels import PackedWeights, attention_for_changing_shapes, fast_kernels
+from .route import Fast, Route, Situation, Speedup
 from .static_steps import KeptSteps
 from .unbridged import through
 
@@ -39,12 +39,11 @@ class Call:
 
     sequences: Sequences | None
     hooks: Sequence[Hook] = ()
-    fast: bool = True
+    fast: Fast = True
     contrast_hooks: Sequence[Hook] = ()
     batch_size: int | None = None
     samples: int = 1
-    is_long: bool = False
-    """Whether there will be enough passes to repay some preparation."""
+    generates: bool = False
     gradients: bool = False
 
 
@@ -60,6 +59,7 @@ class Engine:
         self.points = HookPoints(self.model.hook_dict, self.model.cfg.n_layers)
         self.checks = ModelChecks(backend, self.points)
         self.kept_steps = KeptSteps(backend.root)
+        self._packed_weights = PackedWeights()
         self._running_pass = RunningPass()
         self.current_pass = self._running_pass.ours
         self._positioned: dict[PositionedHook, int] = {}
@@ -144,7 +144,8 @@ class Engine:
             if unbridged:
                 points = {*situation.positioned.values(), *situation.plain_hooks}
                 stack.enter_context(unbridged.relaying(filter(self.checks.relays, points)))
-                stack.enter_context(fast_kernels(unbridged.model, call.is_long, call.gradients))
+                packed = self._packed_weights if call.generates and call.fast == "max" else None
+                stack.enter_context(fast_kernels(unbridged.model, packed, call.gradients))
             yield Executor(
                 self.backend, unbridged and unbridged.model, route, situation, self._running_pass, self.device
             )

@@ -16,7 +16,8 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from .. import private
-from ..hardware import free_bytes
+from ..files.hashing import tensor_hash
+from .recurrent_kernels import recurrent_forwards
 
 Forwards = dict[nn.Module, Callable[..., Tensor]]
 
@@ -26,21 +27,31 @@ _SLICES_PER_THREAD = 2
 # With more rows, putting the slices together again costs more than they save.
 _MOST_SLICED_ROWS = 384
 _TYPICAL_ROWS = 128
-# Of the free memory. Repacked weights are read three times as fast, which is most of a step with few rows.
-_SHARE_FOR_COPIES = 1 / 3
+_MOST_SHORT_KEYS, _FEWEST_PAIRS, _ELEMENTS_IN_CACHE = 64, 64, 2**20
 _IS_PLAIN_RMS_NORM: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
 
 
-@contextmanager
-def fast_kernels(model: nn.Module, may_copy: bool, gradients: bool = False) -> Iterator[None]:
-    """Fuse LoRA layers and, without gradients, the norms; on a CPU, also speed up the linear layers.
+class PackedWeights:
+    """Copies of bfloat16 weights in oneDNN's layout, which a step of a few rows reads a third faster."""
 
-    `may_copy` allows copies of the weights. They last only for this block, so they can never be out of date.
-    """
+    def __init__(self) -> None:
+        self._copies: WeakKeyDictionary[nn.Linear, tuple[str, Tensor]] = WeakKeyDictionary()
+
+    def of(self, layer: nn.Linear) -> Tensor:
+        """The whole weight is hashed each time, because an edit through `.data` leaves no other trace."""
+        content = tensor_hash(layer.weight)
+        if self._copies.get(layer, [None])[0] != content:
+            self._copies[layer] = content, private.onednn_packed(layer.weight.detach(), _TYPICAL_ROWS)
+        return self._copies[layer][1]
+
+
+@contextmanager
+def fast_kernels(model: nn.Module, packed: PackedWeights | None = None, gradients: bool = False) -> Iterator[None]:
+    """Fuse LoRA layers and, without gradients, the norms; on a CPU, also speed up linear and recurrent layers."""
     modules = [module for module in model.modules() if "forward" not in vars(module)]
     forwards: Forwards = {layer: partial(_fused_lora, layer) for layer in modules if _is_plain_lora(layer)}
     if not gradients:
-        forwards |= _cpu_linears(modules, may_copy)
+        forwards |= _cpu_linears(modules, packed) | recurrent_forwards(modules)
         forwards |= {norm: partial(_rms_norm, norm) for norm in modules if _is_rms_norm(norm)}
     with ExitStack() as stack:
         for module, forward in forwards.items():
@@ -72,10 +83,27 @@ def grouped_attention(
     # Not einops, which at one row would take as long as the attention.
     group = heads // key.shape[1]
     packed = query.reshape(batch, -1, group, width)
+    is_short = key.shape[2] <= _MOST_SHORT_KEYS and batch * key.shape[1] >= _FEWEST_PAIRS
+    if is_short and query.dtype == torch.bfloat16:
+        scale = options.get("scaling") or width**-0.5
+        return _attention_by_products(packed, key, value, attention_mask, scale).view(batch, 1, heads, -1), None
     if group == 1 and query.dtype == torch.bfloat16:  # the kernel for one query is slower than that for two
         packed = packed.repeat(1, 1, 2, 1)
     mixed = nn.functional.scaled_dot_product_attention(packed, key, value, attention_mask, scale=options.get("scaling"))
     return mixed[:, :, :group].reshape(batch, 1, heads, -1), None
+
+
+def _attention_by_products(
+    query: Float[Tensor, "batch kv_head query d_head"], key: Tensor, value: Tensor, mask: Tensor | None, scale: float
+) -> Float[Tensor, "batch kv_head query d_value"]:
+    """The fused kernel has a fixed cost for each row and head, which few keys do not repay. This runs in float32."""
+    mixed, step = [], max(1, _ELEMENTS_IN_CACHE // key[0].numel())
+    if mask is not None:
+        mask = (torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask).expand(len(key), -1, -1, -1)
+    for rows in (slice(start, start + step) for start in range(0, len(key), step)):
+        scores = (query[rows].float() @ key[rows].float().mT).mul_(scale)
+        mixed.append((scores if mask is None else scores.add_(mask[rows])).softmax(dim=-1) @ value[rows].float())
+    return torch.cat(mixed).to(query.dtype)
 
 
 AttentionInterface.register(GROUPED_ATTENTION, grouped_attention)
@@ -117,32 +145,33 @@ def _fused_lora(layer: Any, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "... 
     return torch.addmm(layer.base_layer(flat), low, up.T).unflatten(0, x.shape[:-1])
 
 
-def _cpu_linears(modules: Sequence[Any], may_copy: bool) -> Forwards:
-    """With `may_copy`, and if copies fit, bfloat16 weights are repacked and an adapter is added into float32 ones."""
+def _cpu_linears(modules: Sequence[Any], packed: PackedWeights | None) -> Forwards:
     if not private.has_onednn_linear() or "AVX" not in torch.backends.cpu.get_cpu_capability():
         return {}
     dtypes = (torch.float32, torch.bfloat16) if private.cpu_has_bfloat16() else (torch.float32,)
     layers = [m for m in modules if type(m) is nn.Linear and m.weight.is_cpu and m.weight.dtype in dtypes]
     layers = [layer for layer in layers if type(layer.weight) is nn.Parameter]  # not a quantised tensor
-    spare = _SHARE_FOR_COPIES * free_bytes(torch.device("cpu"))
-    may_copy = may_copy and sum(layer.weight.nbytes for layer in layers) < spare
-    # In bfloat16, most of a small update would be rounded away.
-    merged = [
-        m for m in modules if may_copy and _is_plain_lora(m) and m.weight.is_cpu and m.weight.dtype == torch.float32
-    ]
-    inner = {part for layer in merged for part in layer.modules()}
-    weights = {layer: layer.weight + layer.get_delta_weight(layer.active_adapters[0]) for layer in merged}
-    weights |= {layer: layer.weight for layer in layers if layer not in inner}
-    return {layer: _linear(weight.detach(), layer.bias, may_copy) for layer, weight in weights.items()}
+    return {layer: _linear(layer, packed) for layer in layers}
 
 
-def _linear(weight: Float[Tensor, "d_out d_in"], bias: Tensor | None, may_copy: bool) -> Callable[[Tensor], Tensor]:
-    threads = torch.get_num_threads()
+def _linear(layer: nn.Linear, packed: PackedWeights | None) -> Callable[[Tensor], Tensor]:
+    weight, threads = layer.weight.detach(), torch.get_num_threads()
+    if weight.dtype == torch.bfloat16:
+        return partial(_bfloat16_linear, weight, packed.of(layer) if packed else weight, layer.bias)
     count = max(count for count in range(1, _SLICES_PER_THREAD * threads + 1) if len(weight) % count == 0)
-    if weight.dtype == torch.float32 and count >= threads:
-        slices = einops.rearrange(weight, "(slice part) d_in -> slice d_in part", slice=count)
-        return partial(_sliced_linear, weight, slices, bias)
-    return partial(private.onednn_linear, private.onednn_packed(weight, _TYPICAL_ROWS) if may_copy else weight, bias)
+    if count < threads:
+        return partial(private.onednn_linear, weight, layer.bias)
+    slices = einops.rearrange(weight, "(slice part) d_in -> slice d_in part", slice=count)
+    return partial(_sliced_linear, weight, slices, layer.bias)
+
+
+def _bfloat16_linear(
+    weight: Tensor, for_onednn: Tensor, bias: Tensor | None, x: Float[Tensor, "... d_in"]
+) -> Float[Tensor, "... d_out"]:
+    """oneDNN rearranges the weights in each product. For one row, torch's own kernel reads them as they lie."""
+    if x.numel() == x.shape[-1]:
+        return private.linear_without_onednn(weight, bias, x)
+    return private.onednn_linear(for_onednn, bias, x)
 
 
 def _sliced_linear(

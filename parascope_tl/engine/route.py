@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
+from typing import Literal
 
 from torch import nn
 
@@ -15,6 +16,8 @@ from .checks import CacheKind, ModelChecks
 from .late_start import LateStart
 
 STATIC_STEP_DEVICES = ("cuda",)
+Fast = bool | Literal["max"]
+"""False is the reference route. "max" adds CUDA graphs and, on a CPU, a repacked copy of the weights."""
 
 
 class Speedup(Enum):
@@ -35,7 +38,7 @@ _FAST = (Speedup.UNBRIDGED, *_FREE_ROWS)
 class Situation:
     """All that the choice depends on, besides what the model's checks say."""
 
-    fast: bool
+    fast: Fast
     device_type: str
     missing_name: str | None
     changed_setting: str | None
@@ -152,7 +155,9 @@ class Route:
             yield [Speedup.BATCHING], "a mask that holds the bias cannot tell recurrent layers of padding"
         if self.uses(Speedup.PREFIX_TREE) and not checks.takes_trees:
             yield _TREES, "the model does not take attention masks of ours"
-        if situation.device_type not in STATIC_STEP_DEVICES or not checks.can_be_graphed:
+        if situation.fast != "max":
+            yield [Speedup.STATIC_STEPS], 'fast is not "max"'
+        elif situation.device_type not in STATIC_STEP_DEVICES or not checks.can_be_graphed:
             yield [Speedup.STATIC_STEPS], "the model's forward pass waits for the device"
         elif late := next(filter(self._applies_after_the_prompt, situation.edits), None):
             yield [Speedup.STATIC_STEPS], f"{late.intervention} applies after the prompt"

@@ -25,8 +25,6 @@ _MOST_ROWS = {"cpu": 512}
 _MOST_ROWS_ON_ACCELERATOR = 2048
 # So few rows start without a look at what their cache needs.
 _FEW_ROWS = 8
-# About the steps in which repacked weights repay their making.
-_LONG_RUN = 32
 
 
 class Scheduler:
@@ -50,8 +48,7 @@ class Scheduler:
             for row in range(prompts)
             for index in range(settings.samples)
         ]
-        is_long = settings.max_tokens >= _LONG_RUN
-        self._call = replace(call, batch_size=settings.batch_size, samples=settings.samples, is_long=is_long)
+        self._call = replace(call, batch_size=settings.batch_size, samples=settings.samples, generates=True)
         self._engine, self._settings, self._sampler = engine, settings, Sampler.of(settings, guidance)
         self._reading, self._on_draw, self._most = LastTokens(engine, sites), on_draw, settings.batch_size
         self._waiting = self.samples

@@ -63,7 +63,7 @@ class Embedder:
         read = [min(length, limit) for length in lengths]
         vectors: dict[int, Tensor] = {}
         with (
-            fast_kernels(self.model, may_copy=False),
+            fast_kernels(self.model),
             tqdm(total=sum(read), desc="embedding", unit="token", **bar_options(progress)) as bar,
         ):
             for group in length_groups(read, self.device):
