@@ -8,7 +8,7 @@ import pytest
 FOLDER = Path(__file__).parent.parent / "experiments/benchmarks"
 
 
-@pytest.mark.parametrize(("script", "jobs"), [("everything", 10), ("scaling", 3), ("capture_while_writing", 1)])
+@pytest.mark.parametrize(("script", "jobs"), [("everything", 18), ("scaling", 3), ("capture_while_writing", 1)])
 def test_the_benchmark_runs(script, jobs, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(FOLDER)
     monkeypatch.setattr(sys, "argv", [script, "--quick", "--out", str(tmp_path / "times.csv")])

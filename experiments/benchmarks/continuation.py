@@ -5,7 +5,7 @@ from typing import Any
 
 import peers
 import torch
-from harness import OURS, Bench, Job, main
+from harness import Bench, Job, main
 
 import parascope_tl as pt
 from parascope_tl.analysis.scrub import hybrids
@@ -16,15 +16,17 @@ def measure(bench: Bench) -> None:
     for rows in (*options.few_rows, options.rows):
         for samples in options.samples if rows == options.rows else (1,):
             name = f"{rows} rows" + f" of {samples} samples" * (samples > 1)
-            _compare(bench, f"equal tokens, {name}", partial(_boundaries, bench, rows // samples), samples, whole=False)
+            donors = partial(boundaries, bench, rows // samples)
+            for tokens in options.equal_tokens:
+                _compare(bench, f"{tokens} equal tokens, {name}", donors, samples, tokens)
             if rows == options.rows:
-                _compare(bench, f"whole job, {name}", partial(_boundaries, bench, rows // samples), samples, whole=True)
+                _compare(bench, f"whole job, {name}", donors, samples)
     # What these two experiments generate. Their scoring would be the same work for everyone.
-    _compare(bench, "layer scrub", partial(_hybrids, bench), max(1, options.rows // 16), whole=True)
-    _compare(bench, "temporal scan", partial(_around_a_boundary, bench), max(1, options.rows // 5), whole=True)
+    _compare(bench, "layer scrub", partial(_hybrids, bench), max(1, options.rows // 16))
+    _compare(bench, "temporal scan", partial(_around_a_boundary, bench), max(1, options.rows // 5))
 
 
-def _boundaries(bench: Bench, count: int) -> pt.Activations:
+def boundaries(bench: Bench, count: int) -> pt.Activations:
     """Different tokens, so that the rows share no work."""
     documents, acts = bench.written
     if count > len(acts):
@@ -43,26 +45,30 @@ def _around_a_boundary(bench: Bench) -> pt.Activations:
     return bench.scope.capture([document.tokens[: middle + 1 + offset] for offset in range(-10, 11, 5)], at=-1)
 
 
-def _compare(bench: Bench, job: str, make_donors: Job, samples: int, whole: bool) -> None:
+def _compare(bench: Bench, job: str, make_donors: Job, samples: int, equal_tokens: int | None = None) -> None:
+    """Without `equal_tokens`, a row may end with its paragraph."""
     if not bench.wants(job):
         return
-    donors, decoder = make_donors(), pt.Continuation(bench.scope)
+    donors, whole = make_donors(), equal_tokens is None
     repeated = donors[[row for row in range(len(donors)) for _ in range(samples)]]
-    prompts = [decoder.prompt] * len(repeated)
+    prompts = [pt.Continuation(bench.scope).prompt] * len(repeated)
     ids, hooked = torch.tensor(prompts, device=bench.device), None if whole else peers.hooked_transformer(bench)
-    equal: dict[str, Any] = {} if whole else {"stop": None, "ignore_eos": True}
+    settings: dict[str, Any] = {"samples": samples, "progress": False}
+    settings |= {} if whole else {"stop": None, "ignore_eos": True}
 
     def contenders(tokens: int) -> dict[str, Job]:
         lenses = {"bridge": bench.scope.model} | ({"HookedTransformer": hooked} if hooked else {})
+        compiled = partial(peers.transformers_generate, bench, prompts, tokens, None, repeated, compiled=True)
         return {
-            OURS: partial(decoder.decode, donors, samples=samples, max_tokens=tokens, progress=False, **equal),
+            **bench.ours(lambda scope: pt.Continuation(scope).decode(donors, max_tokens=tokens, **settings)),
             **{name: partial(peers.lens_generate, lens, ids, repeated, tokens, whole) for name, lens in lenses.items()},
             **peers.in_each_batch_size(bench, prompts, tokens, "paragraph" if whole else None, repeated),
+            **({"compiled": compiled} if bench.options.compiled and not whole else {}),
         }
 
-    tokens = bench.options.max_tokens if whole else bench.options.equal_tokens
-    floor = None if whole or samples > 1 else bench.floor(len(donors) * (tokens + len(decoder.prompt) - 1), tokens)
-    bench.compare(job, contenders(tokens), contenders(2), floor)
+    tokens = equal_tokens or bench.options.max_tokens
+    floor = None if whole or samples > 1 else bench.floor(len(donors) * (tokens + len(prompts[0]) - 1), tokens)
+    bench.compare(job, contenders(tokens), contenders(4), floor)
 
 
 if __name__ == "__main__":

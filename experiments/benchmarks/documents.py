@@ -48,7 +48,8 @@ def measure(bench: Bench) -> None:
             capture[f"transformers, batches of {size}"] = partial(
                 peers.transformers_capture, bench, texts, _LAYERS, size
             )
-        bench.compare(f"capture alone, {sum(map(len, texts))} tokens", capture)
+        count, unembedding = sum(map(len, texts)), bench.plain.get_output_embeddings().weight.numel()
+        bench.compare(f"capture alone, {count} tokens", capture, floor=bench.floor(count, 1, without=unembedding))
 
 
 if __name__ == "__main__":

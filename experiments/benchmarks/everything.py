@@ -2,8 +2,11 @@
 
 import continuation
 import documents
+import hooks
 import oracles
+import patching_grid
+import readers
 from harness import main
 
 if __name__ == "__main__":
-    main(continuation.measure, documents.measure, oracles.measure)
+    main(*(script.measure for script in (continuation, hooks, readers, patching_grid, documents, oracles)))

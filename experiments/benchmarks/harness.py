@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -27,16 +27,16 @@ from parascope_tl.engine.loading import as_dtype, pick_dtype
 from parascope_tl.files.tables import write_csv
 from parascope_tl.hardware import pick_device, reuse_freed_memory
 
-OURS = "parascope-tl"
+OURS, OURS_AT_MAX = "parascope-tl", "parascope-tl, max"
 Job = Callable[[], Any]
 
 
 @dataclass(frozen=True)
 class Options:
     model: str = SMALL_MODEL
-    """A Llama-style model."""
+    """A Llama-style model. hooks.py also takes GPT-2 and Pythia."""
     shape: str | None = None
-    """In its place, random weights: smollm2-135m, smollm2-1.7b, llama-3.2-3b or qwen3-4b."""
+    """In its place, random weights: smollm2-135m, smollm2-1.7b, llama-3.2-3b, qwen3-1.7b, qwen3-4b or qwen3.5-0.8b."""
     rows: int = 128
     """Generations in a large batch. The other jobs' sizes follow it."""
     few_rows: tuple[int, ...] = (1, 8)
@@ -45,16 +45,20 @@ class Options:
     """Smaller batches in which transformers also generates, to find its best."""
     samples: tuple[int, ...] = (1,)
     """Samples per donor. With 1, every row is a different boundary, so rows share no work."""
-    equal_tokens: int = 96
+    equal_tokens: tuple[int, ...] = (96,)
     """The length of every row in a run with equal token counts."""
     max_tokens: int = 128
     """The limit in a whole job, where a row may end with its paragraph."""
-    repeats: int = 1
+    repeats: int = 3
     """Each time is the median of so many runs."""
     only: tuple[str, ...] = ()
     """Run the jobs whose names hold one of these words."""
     without: tuple[str, ...] = ()
     """Leave out the peers whose names hold one of these words."""
+    compiled: bool = False
+    """Add transformers under torch.compile, with a static cache and frozen weights. That takes minutes a shape."""
+    max_speed: bool = False
+    """Where the job is one call that generates, also time it with fast="max"."""
     device: str | None = None
     dtype: str | None = None
     seed: int = 0
@@ -98,9 +102,12 @@ class Bench:
         product, read = (min(self._seconds(job) for _ in range(5)) for job in (lambda: square @ square, long.sum))
         return 2 * side**3 / product, long.nbytes / read
 
-    def floor(self, tokens: int, passes: int) -> float:
-        """The least time in which this machine could multiply by the weights, or read them, so often."""
-        weights, (operations, reading) = self.plain.num_parameters(), self.limits
+    def floor(self, tokens: int, passes: int, without: int = 0) -> float:
+        """The least time in which this machine could multiply by the weights, or read them, so often.
+
+        `without` is the number of weights that the job does not need.
+        """
+        weights, (operations, reading) = self.plain.num_parameters() - without, self.limits
         return max(2 * weights * tokens / operations, weights * self.dtype.itemsize * passes / reading)
 
     def wants(self, job: str) -> bool:
@@ -113,19 +120,25 @@ class Bench:
         warm_up: Mapping[str, Job] | None = None,
         floor: float | None = None,
     ) -> None:
-        """Time each contender. On a GPU each first runs whole, since a process pays once for loading kernels."""
-        found = {}
-        for name, run in contenders.items():
-            if not any(word in name for word in self.options.without):
-                if self.device.type == "cuda" and (name == OURS or not warm_up):
-                    run()
-                elif warm_up and name in warm_up:
-                    warm_up[name]()
-                found[name] = sorted(self._measure(run) for _ in range(self.options.repeats))[self.options.repeats // 2]
+        """Time the contenders in turns, so that a slow minute falls on all. One with no `warm_up` first runs whole."""
+        wanted = {name: run for name, run in contenders.items() if not any(w in name for w in self.options.without)}
+        warm_up = warm_up or {}
+        if self.device.type == "cuda":  # our graphs are made for the job's own shape
+            warm_up = {name: run for name, run in warm_up.items() if not name.startswith(OURS)}
+        first = {name: self._seconds(warm_up.get(name, run)) for name, run in wanted.items()}
+        rounds = [{name: self._measure(run) for name, run in wanted.items()} for _ in range(self.options.repeats)]
+        found = {name: sorted(times[name] for times in rounds)[len(rounds) // 2] for name in wanted}
         for name, (seconds, memory) in found.items():
             row = {"job": job, "by": name, "seconds": seconds, "times ours": seconds / found.get(OURS, [seconds])[0]}
-            self.results.append(row | {"extra MB": memory / 2**20, "of the limit": floor and floor / seconds})
+            row |= {"extra MB": memory / 2**20, "of the limit": floor and floor / seconds, "warm-up": first[name]}
+            self.results.append(row)
         print(pd.DataFrame(self.results[-len(found) :]).round(3).to_string(index=False, header=False), flush=True)
+
+    def ours(self, job: Callable[[pt.Scope], Any]) -> dict[str, Job]:
+        scopes = {OURS: self.scope}
+        if self.options.max_speed:
+            scopes[OURS_AT_MAX] = pt.Scope(self.scope.model, tokenizer=self.scope.tokenizer, fast="max")
+        return {name: partial(job, scope) for name, scope in scopes.items()}
 
     def _seconds(self, job: Job) -> float:
         self._settle()
@@ -163,7 +176,9 @@ class Bench:
 def main(*measures: Callable[[Bench], None]) -> None:
     options = tyro.cli(Options)
     if options.quick:
-        options = tyro.cli(Options, default=Options(shape="tiny", rows=6, few_rows=(1,), equal_tokens=8, max_tokens=12))
+        options = tyro.cli(
+            Options, default=Options(shape="tiny", rows=6, few_rows=(1,), equal_tokens=(8,), max_tokens=12, repeats=1)
+        )
     bench = Bench(options)
     for measure in measures:
         measure(bench)

@@ -38,7 +38,7 @@ def measure(bench: Bench) -> None:
         theirs = partial(patchscope_generate, peer, texts, target, tokens, range(_LAYERS), max_batch_size=options.rows)
         return {OURS: partial(ours, tokens), "nnterp": theirs}
 
-    bench.compare(f"patchscope, {len(texts) * _LAYERS} rows", contenders(options.equal_tokens), contenders(2))
+    bench.compare(f"patchscope, {len(texts) * _LAYERS} rows", contenders(options.equal_tokens[0]), contenders(2))
 
 
 if __name__ == "__main__":

@@ -1,20 +1,22 @@
 """Generation and capture as a careful user of TransformerLens or of transformers would write them."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
+import torch._inductor.config
 import transformer_lens
 from harness import Bench, Job
 from torch import Tensor, nn
-from transformers import StoppingCriteria
+from transformers import CompileConfig, ContinuousBatchingConfig, GenerationConfig, StoppingCriteria
 
 import parascope_tl as pt
 from parascope_tl.hooks.positions import left_pad
 
 TEMPERATURE = 0.3
+_PAGE = 32
 
 
 class ParagraphEnd(StoppingCriteria):
@@ -28,30 +30,48 @@ class ParagraphEnd(StoppingCriteria):
         return torch.tensor([self.scope.boundary.is_complete(text) for text in texts], device=ids.device)
 
 
-def transplant(value: Tensor, state: Tensor) -> Tensor:
+def transplant(value: Tensor, state: Tensor, at: int = -1) -> Tensor:
     if state.shape[1] > 1:  # the prefill
-        state[:, -1] = value[:, 0].to(state)
+        state[:, at] = value[:, 0].to(state)
     return state
 
 
-def lens_generate(model: Any, prompts: Tensor, acts: pt.Activations, tokens: int, whole: bool) -> None:
-    hooks = [(site, lambda state, hook, site=site: transplant(acts[site], state)) for site in acts.sites]
+def lens_generate(model: Any, prompts: Tensor, acts: pt.Activations | None, tokens: int, whole: bool) -> None:
+    hooks = [(s, lambda state, hook, s=s: transplant(acts[s], state)) for s in acts.sites] if acts else []
     with model.hooks(fwd_hooks=hooks):
         model.generate(prompts, max_new_tokens=tokens, temperature=TEMPERATURE, stop_at_eos=whole, verbose=False)
 
 
+@contextmanager
+def transplanted(bench: Bench, states: Sequence[Tensor | None], at: int = -1) -> Iterator[None]:
+    """The next pass gets these states at one token: the embedding, then each layer's. Later steps have no hook."""
+    decoder, handles = bench.plain.model, dict[nn.Module, Any]()
+
+    def once(value: Tensor, module: nn.Module, args: Any, state: Tensor) -> Tensor:
+        handles[module].remove()
+        return transplant(value, state, at)
+
+    with ExitStack() as stack:
+        for module, value in zip([decoder.embed_tokens, *decoder.layers], states, strict=False):
+            if value is not None:
+                handles[module] = stack.enter_context(module.register_forward_hook(partial(once, value)))
+        yield
+
+
 def transformers_generate(
-    bench: Bench, prompts: Sequence[Sequence[int]], tokens: int, stop: str | None, acts: pt.Activations | None = None
+    bench: Bench,
+    prompts: Sequence[Sequence[int]],
+    tokens: int,
+    stop: str | None,
+    acts: pt.Activations | None = None,
+    compiled: bool = False,
 ) -> Tensor:
     """`stop` is 'paragraph', 'eos' or None."""
-    plain, (ids, mask) = bench.plain, (tensor.to(bench.device) for tensor in left_pad(prompts))
+    ids, mask = (tensor.to(bench.device) for tensor in left_pad(prompts))
     with ExitStack() as stack:
-        for module, site in zip(
-            [plain.model.embed_tokens, *plain.model.layers], acts.sites if acts else (), strict=False
-        ):
-            hook = lambda _, __, state, site=site: transplant(acts[site], state)  # type: ignore[index] # noqa: E731
-            stack.enter_context(module.register_forward_hook(hook))
-        return plain.generate(
+        if acts:
+            stack.enter_context(transplanted(bench, [acts[site] for site in acts.sites]))
+        return bench.plain.generate(
             ids,
             attention_mask=mask.long(),
             do_sample=True,
@@ -61,7 +81,29 @@ def transformers_generate(
             eos_token_id=bench.scope.tokenizer.eos_token_id if stop else None,
             pad_token_id=0,
             stopping_criteria=[ParagraphEnd(bench.scope, ids.shape[1])] if stop == "paragraph" else [],
+            **stack.enter_context(_compiling(bench, ids.shape[1])) if compiled else {},
         )[:, ids.shape[1] :]
+
+
+@contextmanager
+def _compiling(bench: Bench, prompt_length: int) -> Iterator[dict[str, Any]]:
+    """One cache serves every length of run, so that a batch size is compiled once."""
+    config = CompileConfig(dynamic=False, mode="default" if bench.device.type == "cpu" else "reduce-overhead")
+    config._compile_all_devices = True
+    length = prompt_length + max(bench.options.equal_tokens)
+    with torch._inductor.config.patch(freezing=True):
+        yield {"cache_implementation": "static", "max_cache_len": length, "compile_config": config}
+
+
+def continuous_batching(bench: Bench, prompts: Sequence[list[int]], tokens: int) -> None:
+    """Its passes join all rows in one, so it takes only a hook that treats every token alike."""
+    sampling = GenerationConfig(
+        do_sample=True, temperature=TEMPERATURE, top_k=0, max_new_tokens=tokens, eos_token_id=-1
+    )
+    pages = len(prompts) * (1 + (tokens + max(map(len, prompts))) // _PAGE)
+    sizes = ContinuousBatchingConfig(page_size=_PAGE, num_blocks=2 * pages, max_batch_tokens=sum(map(len, prompts)))
+    replies = bench.plain.generate_batch(list(prompts), sampling, sizes)
+    assert [len(reply.generated_tokens) for reply in replies.values()] == [tokens] * len(prompts)
 
 
 def generate_in_batches(

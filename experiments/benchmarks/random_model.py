@@ -20,7 +20,9 @@ SHAPES = {
     "smollm2-135m": ("LlamaConfig", (49152, 576, 1536, 30, 9, 3, 64)),
     "smollm2-1.7b": ("LlamaConfig", (49152, 2048, 8192, 24, 32, 32, 64)),
     "llama-3.2-3b": ("LlamaConfig", (128256, 3072, 8192, 28, 24, 8, 128)),
+    "qwen3-1.7b": ("Qwen3Config", (151936, 2048, 6144, 28, 16, 8, 128)),
     "qwen3-4b": ("Qwen3Config", (151936, 2560, 9728, 36, 32, 8, 128)),
+    "qwen3.5-0.8b": ("Qwen3_5TextConfig", (248320, 1024, 3584, 24, 8, 2, 256)),
 }
 # One token in this many ends a paragraph, which is the mean length of SmolLM2's.
 _PARAGRAPH_TOKENS = 57
@@ -34,6 +36,7 @@ def random_model(shape: str, device: torch.device, dtype: torch.dtype, seed: int
     """The model, its tokenizer, and a folder with the configuration of both."""
     kind, sizes = SHAPES[shape]
     options = {"max_position_embeddings": 8192, "tie_word_embeddings": True, "bos_token_id": 0, "eos_token_id": 1}
+    options |= {"linear_num_value_heads": 16} if shape == "qwen3.5-0.8b" else {}
     config = getattr(transformers, kind)(**dict(zip(_SIZES + _HEADS, sizes, strict=True)), **options)
     torch.manual_seed(seed)
     with device:
