@@ -269,7 +269,7 @@ def test_a_model_that_waits_for_the_device_takes_plain_steps(device, folder_of):
 
 @pytest.mark.parametrize("device", [GPU])
 def test_bfloat16_graphs_stay_near_float32(device, folder_of, reference, family):
-    scope = pt.Scope.load(folder_of(family), device=device, dtype="bfloat16")
+    scope = pt.Scope.load(folder_of(family), device=device, dtype="bfloat16", fast="max")
     prompt = random_tokens(9)[0]
     tokens = scope.generate([prompt], max_tokens=24, temperature=0, ignore_eos=True)[0].tokens
     logits = reference.run(prompt + tokens)[0][len(prompt) - 1 : -1]

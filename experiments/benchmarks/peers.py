@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ import torch._inductor.config
 import transformer_lens
 from harness import Bench, Job
 from torch import Tensor, nn
-from transformers import CompileConfig, ContinuousBatchingConfig, GenerationConfig, StoppingCriteria
+from transformers import CompileConfig, ContinuousBatchingConfig, GenerationConfig, StaticCache, StoppingCriteria
 
 import parascope_tl as pt
 from parascope_tl.hooks.positions import left_pad
@@ -81,18 +81,23 @@ def transformers_generate(
             eos_token_id=bench.scope.tokenizer.eos_token_id if stop else None,
             pad_token_id=0,
             stopping_criteria=[ParagraphEnd(bench.scope, ids.shape[1])] if stop == "paragraph" else [],
-            **stack.enter_context(_compiling(bench, ids.shape[1])) if compiled else {},
+            **stack.enter_context(_compiling(bench, *ids.shape)) if compiled else {},
         )[:, ids.shape[1] :]
 
 
 @contextmanager
-def _compiling(bench: Bench, prompt_length: int) -> Iterator[dict[str, Any]]:
-    """One cache serves every length of run, so that a batch size is compiled once."""
+def _compiling(bench: Bench, rows: int, prompt_length: int) -> Iterator[dict[str, Any]]:
     config = CompileConfig(dynamic=False, mode="default" if bench.device.type == "cpu" else "reduce-overhead")
     config._compile_all_devices = True
-    length = prompt_length + max(bench.options.equal_tokens)
     with torch._inductor.config.patch(freezing=True):
-        yield {"cache_implementation": "static", "max_cache_len": length, "compile_config": config}
+        (held := _static_cache(bench, rows, prompt_length)).reset()
+        yield {"past_key_values": held, "compile_config": config}
+
+
+@cache
+def _static_cache(bench: Bench, rows: int, prompt_length: int) -> StaticCache:
+    """Frozen code holds on to its cache, so one serves every run of a batch size."""
+    return StaticCache(bench.plain.config, max_cache_len=prompt_length + max(bench.options.equal_tokens))
 
 
 def continuous_batching(bench: Bench, prompts: Sequence[list[int]], tokens: int) -> None:
