@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 import parascope_tl as pt
 from parascope_tl.data.prompts import stream_passages
 from parascope_tl.oracle.evaluation import EvalSet
-from parascope_tl.oracle.questions import Drill, training_questions, written_questions
+from parascope_tl.oracle.questions import Drill, training_questions
 from parascope_tl.oracle.sources import load_instructions, load_passages, load_tasks
 from parascope_tl.oracle.tasks import Task, read_task, text_key, wording
+from parascope_tl.oracle.written import written_questions
 from parascope_tl.text.sampling import Generation
 
 CLEAN = "text,label,split\nGood,positive,train\nNA,negative,train\n007,positive,test\nÉté 日本,negative,test\n"

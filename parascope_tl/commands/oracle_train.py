@@ -135,10 +135,11 @@ class OracleTrain(QuestionSettings, OracleModel):
             raise ParascopeError(f"--written must be 0 or more, not {self.written}.")
 
     def run(self) -> None:
-        from ..oracle.questions import WRITTEN_SENTENCES, Drill, training_questions, written_questions
+        from ..oracle.questions import Drill, training_questions
         from ..oracle.sources import BUILTIN
         from ..oracle.trainer import Training, final_loss
         from ..oracle.training import Lora, default_injection, train_oracle
+        from ..oracle.written import WRITTEN_SENTENCES, written_questions
 
         lora, training = (
             Lora(self.rank, self.dropout),

@@ -6,7 +6,6 @@ from .questions import Drill as Drill
 from .questions import Question as Question
 from .questions import as_user_turn as as_user_turn
 from .questions import training_questions as training_questions
-from .questions import written_questions as written_questions
 from .sources import load_instructions as load_instructions
 from .sources import load_passages as load_passages
 from .sources import load_tasks as load_tasks
@@ -15,3 +14,4 @@ from .tasks import Task as Task
 from .trainer import Training as Training
 from .training import Lora as Lora
 from .training import train_oracle as train_oracle
+from .written import written_questions as written_questions

@@ -1,20 +1,17 @@
 """Questions about positions of a target text, as an oracle is trained on them, and the vectors that they need."""
 
 import random
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import takewhile
-from pathlib import Path
 
 import einops
 from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import ParascopeError, require_positive
-from ..files.cache import Cache
 from ..hooks.positions import EachToken
 from ..scope import Scope
 from ..text.codec import Codec
@@ -22,11 +19,7 @@ from .config import Combination, sites_of
 from .tasks import YES_NO, Item, Task, asks_label, keys_of_test_texts, text_key, wording
 
 PARAPHRASES = 3
-WRITTEN_SENTENCES = 400
-_WRITTEN_TASKS = {"labelled": "written style", "kind": "written kind"}
 _PASSAGE_TOKENS = 512
-_SENTENCE_TOKENS = 32
-_NEIGHBOURS = 3
 
 
 @dataclass(frozen=True)
@@ -104,7 +97,7 @@ def training_questions(
     for task in tasks:
         rng = task.rng(seed)
         rows = [] if task.held_out else [item for item in task.training_rows(rng) if text_key(item.text) not in tested]
-        for items in _contrasts(rows[:texts]):
+        for items in contrasts(rows[:texts]):
             questions += _classification(codec, task, items, drill, rng, varied)
     rng = random.Random(seed)
     for passage in (text for text in passages if text_key(text) not in tested):
@@ -112,46 +105,6 @@ def training_questions(
     questions += [_about_instruction(codec, row, rng) for row in instructions if text_key(row["prompt"]) not in tested]
     if not questions:
         raise ParascopeError("There is nothing to train on. Give a task that has training rows and is not held out.")
-    return questions
-
-
-def written_questions(
-    scope: Scope,
-    sentences: int = WRITTEN_SENTENCES,
-    *,
-    drill: Drill | None = None,
-    seed: int = 0,
-    cache: str | Path | None = None,
-) -> list[Question]:
-    """Questions about sentences that the model writes itself, in fifty styles and kinds. They need no data.
-
-    Each sentence is asked about twice for what was requested, twice for a word that it may hold, and once for the
-    tokens beside a position. So many different questions teach an oracle to answer new ones.
-
-    Args:
-        scope: The model.
-        sentences: How many it writes. Each gives about five questions, times Ns.
-        drill: Where the questions' positions lie.
-        seed: Seeds the writing and the questions.
-        cache: A folder that keeps the sentences, so that a resumed run has the very same.
-    """
-    require_positive(sentences=sentences)
-    drill, rng, parts = drill or Drill(), random.Random(f"{seed} written"), wording()["written"]
-    families = [rng.choice(list(_WRITTEN_TASKS)) for _ in range(sentences)]
-    labels = [rng.choice(parts["labels"][family]) for family in families]
-    requests = [
-        parts[family].format(subject=rng.choice(parts["subjects"]), label=label)
-        for family, label in zip(families, labels, strict=True)
-    ]
-    write = partial(_write_sentences, scope, requests, seed)
-    texts = Cache(cache).fetch([scope, requests, seed], write) if cache else write()
-    questions = list[Question]()
-    for family in _WRITTEN_TASKS:
-        rows = zip(texts, labels, families, strict=True)
-        for pair in _contrasts(
-            [Item(text, label) for text, label, its_family in rows if text and its_family == family]
-        ):
-            questions += _about_written(scope.codec, family, pair, drill, rng) if len(pair) == 2 else ()
     return questions
 
 
@@ -216,7 +169,7 @@ def other_label(labels: Sequence[str], label: str, rng: random.Random) -> str:
     return rng.choice([other for other in labels if other != label])
 
 
-def _contrasts(items: Sequence[Item]) -> Iterator[list[Item]]:
+def contrasts(items: Sequence[Item]) -> Iterator[list[Item]]:
     """The items in twos with different labels, and alone where no partner is left."""
     waiting: list[Item] = []
     for item in items:
@@ -228,12 +181,12 @@ def _contrasts(items: Sequence[Item]) -> Iterator[list[Item]]:
 
 
 @lru_cache(2**12)
-def _answer(codec: Codec, text: str) -> tuple[int, ...]:
+def answer_tokens(codec: Codec, text: str) -> tuple[int, ...]:
     """The ids of a text that opens the assistant's turn."""
     return tuple(codec.encode_after(codec.encode_chat("Why"), text, literal=True))
 
 
-def _draw_places(drill: Drill, rng: random.Random) -> list[list[tuple[int, int]]]:
+def draw_places(drill: Drill, rng: random.Random) -> list[list[tuple[int, int]]]:
     """Ns times, the offset and size of one token and of one window."""
     return [
         [(rng.choice(drill.offsets), size) for size in (1, rng.randint(1, drill.window))]
@@ -241,7 +194,7 @@ def _draw_places(drill: Drill, rng: random.Random) -> list[list[tuple[int, int]]
     ]
 
 
-def _positions(target: Sequence[int], offset: int, size: int) -> tuple[int, ...]:
+def positions_at(target: Sequence[int], offset: int, size: int) -> tuple[int, ...]:
     return window_before(max(1, len(target) + 1 - offset), size)
 
 
@@ -256,7 +209,7 @@ def _classification(
     first, wordings = items[0], rng.sample(range(12), 12)
     both = [first.label, items[1].label if items[1:] else other_label(task.labels, first.label, rng)]
     asked = [*rng.sample(both, 2), rng.choice(both)]
-    places = _draw_places(drill, rng)
+    places = draw_places(drill, rng)
     general = [_general_wording(label, rng) if varied and rng.random() < 0.5 else "" for label in asked]
     for item in items:
         target, templates = as_user_turn(codec, item.text), task.templates(item)
@@ -269,55 +222,15 @@ def _classification(
             if drill.naming:
                 pairs[-1] = (task.fill(wording()["naming"], item, item.label), item.label)
         for number, drawn in enumerate(places):
-            token, span = (_positions(target, *place) for place in drawn)
+            token, span = (positions_at(target, *place) for place in drawn)
             bundle = (task.name + text_key(first.text), number)
             for (text, answer), at in zip(pairs, (token, token, span if drill.window > 1 else token), strict=True):
-                yield Question(task.name, target, at, text, _answer(codec, answer), text_key(item.text), bundle)
+                yield Question(task.name, target, at, text, answer_tokens(codec, answer), text_key(item.text), bundle)
 
 
 def _general_wording(label: str, rng: random.Random) -> str:
     varied = wording()["varied"]
     return rng.choice(varied["labelled"]).format(label=rng.choice(varied["synonyms"].get(label, [label])))
-
-
-def _write_sentences(scope: Scope, requests: Sequence[str], seed: int) -> list[str]:
-    prompts = [scope.codec.encode_chat(request) for request in requests]
-    replies = scope.generate(prompts, temperature=0.8, max_tokens=_SENTENCE_TOKENS, stop="sentence", seed=seed)
-    return [reply.text.strip().strip('"') for reply in replies]
-
-
-def _about_written(
-    codec: Codec, family: str, pair: Sequence[Item], drill: Drill, rng: random.Random
-) -> Iterator[Question]:
-    """As in classification, both sentences get the same questions, and each question is true of one of them."""
-    varied, words = wording()["varied"], [re.findall(r"\w{4,}", item.text.casefold()) for item in pair]
-    # The longer of two words is seldom a function word.
-    distinct = [[word for word in mine if word not in theirs] for mine, theirs in (words, words[::-1])]
-    asked = [(_WRITTEN_TASKS[family], rng.choice(varied[family]), item.label, item) for item in pair]
-    asked += [
-        ("written word", rng.choice(varied["word"]), max(rng.choices(choices, k=2), key=len), item)
-        for item, choices in zip(pair, distinct, strict=True)
-        if choices
-    ]
-    for number, (token, span) in enumerate(_draw_places(drill, rng)):
-        for item in pair:
-            target, bundle = as_user_turn(codec, item.text), (text_key(pair[0].text), number)
-            for task, template, label, true_of in asked:
-                at = _positions(target, *(span if task == "written word" else token))
-                answer = _answer(codec, YES_NO[true_of is not item])
-                yield Question(task, target, at, template.format(label=label), answer, text_key(item.text), bundle)
-            yield from _about_neighbours(codec, item.text, bundle, rng)
-
-
-def _about_neighbours(codec: Codec, text: str, bundle: tuple[str, int], rng: random.Random) -> Iterator[Question]:
-    target = as_user_turn(codec, text)
-    end = len(target) - turn_ending_length(codec)
-    first = end - len(codec.encode_literal(text))
-    if end - first > 2 * _NEIGHBOURS:
-        position, side = rng.randrange(first + _NEIGHBOURS, end - _NEIGHBOURS), rng.choice(["before", "after"])
-        start = position + 1 - _NEIGHBOURS * (side == "before")
-        said, question = target[start : start + _NEIGHBOURS], rng.choice(wording()["varied"][side])
-        yield Question("written context", target, (position,), question, said, text_key(text), bundle)
 
 
 def _context_prediction(codec: Codec, passage: str, count: int, window: int, rng: random.Random) -> Iterator[Question]:
@@ -344,4 +257,4 @@ def _about_instruction(codec: Codec, row: dict[str, str], rng: random.Random) ->
     )
     after = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(target[::-1], other[::-1], strict=False)))
     positions = window_before(len(target), rng.choice([after, min(after, rng.randint(1, 3))]))
-    return Question("system prompt", tuple(target), positions, row["question"], _answer(codec, row["answer"]))
+    return Question("system prompt", tuple(target), positions, row["question"], answer_tokens(codec, row["answer"]))
