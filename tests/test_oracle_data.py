@@ -1,5 +1,5 @@
 import re
-from collections import Counter
+from collections import defaultdict
 
 import datasets
 import pytest
@@ -8,8 +8,10 @@ from hypothesis import strategies as st
 
 import parascope_tl as pt
 from parascope_tl.data.prompts import stream_passages
+from parascope_tl.oracle import written
+from parascope_tl.oracle.answers import with_opening
 from parascope_tl.oracle.evaluation import EvalSet
-from parascope_tl.oracle.questions import Drill, training_questions
+from parascope_tl.oracle.questions import Drill, as_user_turn, training_questions
 from parascope_tl.oracle.sources import load_instructions, load_passages, load_tasks
 from parascope_tl.oracle.tasks import Task, read_task, text_key, wording
 from parascope_tl.oracle.written import written_questions
@@ -81,29 +83,38 @@ def test_varied_wordings_keep_their_answers(asker):
     assert len({question.text for question in questions}) > 100
 
 
-def test_questions_on_written_sentences_are_answered_by_the_sentence(asker, monkeypatch, tmp_path):
-    requests = []
+def test_a_written_sentence_is_labelled_by_the_untrained_oracle(smol, monkeypatch, tmp_path):
+    texts = [
+        "I am so sad and lonely since my dear old dog died.",
+        "The rocket's engine burns hydrogen at high pressure.",
+    ]
+    calls, parts = [], wording()["written"]["aspects"]
+    monkeypatch.setattr(smol, "generate", lambda *_, **__: calls.append(1) or [Generation([], t, "eos") for t in texts])
+    monkeypatch.setattr(written, "_ASPECTS_A_PAIR", len(parts))
+    questions = written_questions(smol, 2, cache=tmp_path)
+    assert written_questions(smol, 2, cache=tmp_path) == questions and len(calls) == 1
 
-    def repeat_the_request(prompts, **_):
-        requests.extend(prompts)
-        return [Generation([], asker.codec.decode(prompt).split("\n")[1].split("<")[0], "eos") for prompt in prompts]
-
-    monkeypatch.setattr(asker, "generate", repeat_the_request)
-    questions, parts = written_questions(asker, 40, cache=tmp_path), wording()["written"]["labels"]
-    assert written_questions(asker, 40, cache=tmp_path) == questions
-    assert len(requests) == 40
+    answers = defaultdict(dict)
     for question in questions:
-        text, answer = asker.codec.decode(question.target), asker.codec.decode(question.answer)
         if question.task == "written context":
             start = question.positions[0] + (1 if question.text in wording()["varied"]["after"] else -2)
             assert question.answer == question.target[start : start + 3]
-        elif question.task != "written word":
-            (label,) = [label for label in parts["labelled"] + parts["kind"] if f" {label}." in text]
-            assert answer == ("Yes" if label in question.text else "No")
-    answers = Counter(question.answer for question in questions if question.task != "written context")
-    assert len(answers) == 2
-    assert len(set(answers.values())) == 1
-    assert len(questions) > 150
+        else:
+            answers[question.text][question.target] = smol.codec.decode(question.answer)
+    assert len(answers) > 3 and all(sorted(pair.values()) == ["No", "Yes"] for pair in answers.values())
+
+    ((_, labels),) = written._labelled_pairs(smol, 2, [], 0)
+    oracle = pt.Oracle.untrained(smol)
+    acts = smol.capture([list(as_user_turn(smol.codec, text)) for text in texts], oracle.sites, at=-3)
+    for aspect, word, side in labels[:3]:
+        queries = oracle._queries(acts, [parts[aspect]["question"]], None)
+        prompts = [with_opening(smol.codec, p, parts[aspect]["opening"]) for p in oracle.injection.prompts(queries)]
+        scores = smol.log_probs(prompts, [f" {word}"] * 2, hooks=oracle.injection.hooks(queries))
+        assert scores[side] - scores[1 - side] > 2.99
+    avoided = labels[0][1]
+    assert any(f" {avoided}" in question for question in answers)
+    others = written_questions(smol, 2, avoid=[f"very {avoided.upper()}"])
+    assert not any(re.search(rf"\b{avoided}\b", question.text) for question in others)
 
 
 def test_instruction_questions_never_read_the_instruction_itself(asker):

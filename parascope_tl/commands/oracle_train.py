@@ -161,7 +161,9 @@ class OracleTrain(QuestionSettings, OracleModel):
             seed=self.seed,
         )
         if sentences := min(WRITTEN_SENTENCES, self.texts) * varied if self.written is None else self.written:
-            questions += written_questions(scope, sentences, drill=drill, seed=self.seed, cache=self.out / ".cache")
+            tested = [label for task in data.tasks if task.held_out for label in task.labels]
+            cache = self.out / ".cache"
+            questions += written_questions(scope, sentences, drill=drill, avoid=tested, seed=self.seed, cache=cache)
         oracle = train_oracle(
             scope,
             questions,

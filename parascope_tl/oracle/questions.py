@@ -97,7 +97,7 @@ def training_questions(
     for task in tasks:
         rng = task.rng(seed)
         rows = [] if task.held_out else [item for item in task.training_rows(rng) if text_key(item.text) not in tested]
-        for items in contrasts(rows[:texts]):
+        for items in _contrasts(rows[:texts]):
             questions += _classification(codec, task, items, drill, rng, varied)
     rng = random.Random(seed)
     for passage in (text for text in passages if text_key(text) not in tested):
@@ -169,7 +169,7 @@ def other_label(labels: Sequence[str], label: str, rng: random.Random) -> str:
     return rng.choice([other for other in labels if other != label])
 
 
-def contrasts(items: Sequence[Item]) -> Iterator[list[Item]]:
+def _contrasts(items: Sequence[Item]) -> Iterator[list[Item]]:
     """The items in twos with different labels, and alone where no partner is left."""
     waiting: list[Item] = []
     for item in items:
