@@ -120,17 +120,17 @@ class Bench:
         warm_up: Mapping[str, Job] | None = None,
         floor: float | None = None,
     ) -> None:
-        """Time the contenders in turns, so that a slow minute falls on all. One with no `warm_up` first runs whole."""
+        """Time the contenders in turns, so that a slow minute falls on all."""
         wanted = {name: run for name, run in contenders.items() if not any(w in name for w in self.options.without)}
         warm_up = warm_up or {}
-        if self.device.type == "cuda":  # our graphs are made for the job's own shape
-            warm_up = {name: run for name, run in warm_up.items() if not name.startswith(OURS)}
-        first = {name: self._seconds(warm_up.get(name, run)) for name, run in wanted.items()}
+        if self.device.type == "cuda":  # a process pays once for loading kernels, and our graphs fit one shape
+            warm_up = {name: run if name.startswith(OURS) else warm_up.get(name, run) for name, run in wanted.items()}
+        first = {name: self._seconds(run) for name, run in warm_up.items() if name in wanted}
         rounds = [{name: self._measure(run) for name, run in wanted.items()} for _ in range(self.options.repeats)]
         found = {name: sorted(times[name] for times in rounds)[len(rounds) // 2] for name in wanted}
         for name, (seconds, memory) in found.items():
             row = {"job": job, "by": name, "seconds": seconds, "times ours": seconds / found.get(OURS, [seconds])[0]}
-            row |= {"extra MB": memory / 2**20, "of the limit": floor and floor / seconds, "warm-up": first[name]}
+            row |= {"extra MB": memory / 2**20, "of the limit": floor and floor / seconds, "warm-up": first.get(name)}
             self.results.append(row)
         print(pd.DataFrame(self.results[-len(found) :]).round(3).to_string(index=False, header=False), flush=True)
 

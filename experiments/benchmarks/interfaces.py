@@ -7,8 +7,8 @@ loading the models and writing the report, and the peer's does not.
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,9 @@ import parascope_tl as pt
 from parascope_tl.analysis.scrub import layer_scrub
 from parascope_tl.analysis.temporal import temporal_scan
 from parascope_tl.analysis.topic_pairs import builtin_pairs
+from parascope_tl.analysis.transplant import plan_transplant
 from parascope_tl.decoders.base import per_row
+from parascope_tl.oracle import evaluate, load_tasks
 from parascope_tl.scoring.cosine import Embedder
 
 _COMMAND = str(Path(sys.executable).with_name("parascope-tl"))
@@ -43,27 +45,41 @@ def measure(bench: Bench) -> None:
         run = partial(subprocess.run, capture_output=True)
         flags = {"--help": ["--help"], "a wrong flag": ["corpus", "--wrong"]}
         bench.compare("start-up", {name: partial(run, [_COMMAND, *words]) for name, words in flags.items()})
-    _compare(bench, "layer-scrub", layer_scrub, [], samples=12, step=2)
-    _compare(
-        bench, "temporal", partial(temporal_scan, pairs=builtin_pairs()[:1]), ["--pair-count=1"], samples=32, step=2
-    )
+    scope, pair, one_pair = bench.scope, builtin_pairs()[:1], "--pair-count=1"
+    embedder = cache(partial(Embedder, device=bench.device))
+
+    def scrub(**given: Any) -> None:
+        layer_scrub(scope, embedder=embedder(), samples=12, step=2, **given)
+
+    def scan(samples: int = 32, **given: Any) -> None:
+        temporal_scan(scope, pair, embedder=embedder(), samples=samples, step=2, **given)
+
+    def guided_scan() -> None:
+        scan(samples=4, decoder=pt.GuidedContinuation(scope))
+
+    def transplant() -> None:
+        plan_transplant(scope, pair, embedder=embedder(), samples=1, ranges=1)
+
+    def oracle() -> None:
+        evaluate(pt.Oracle.untrained(scope), load_tasks(), texts=8, baselines=False)
+
+    peer = TransformersContinuation(bench)
+    _compare(bench, "scrub", scrub, "layer-scrub --samples=12 --step=2", partial(scrub, decoder=peer))
+    _compare(bench, "scan", scan, f"temporal {one_pair} --samples=32 --step=2", partial(scan, decoder=peer))
+    _compare(bench, "guided", guided_scan, f"temporal {one_pair} --samples=4 --step=2 --decoder=guided")
+    _compare(bench, "transplant", transplant, f"plan-transplant {one_pair} --samples=1 --ranges=1")
+    _compare(bench, "oracle", oracle, "oracle eval --texts=8 --no-baselines")
 
 
-def _compare(bench: Bench, name: str, experiment: Callable[..., Any], flags: list[str], **settings: int) -> None:
-    if not bench.wants(f"experiment {name}"):
+def _compare(bench: Bench, job: str, in_python: Job, command: str, peer: Job | None = None) -> None:
+    if not bench.wants(f"experiment {job}"):
         return
-    options = bench.options
-    in_python = partial(experiment, bench.scope, embedder=Embedder(device=bench.device), **settings)
-    given = settings | {"model": options.model, "device": bench.device, "dtype": str(bench.dtype).split(".")[1]}
-    flags = [*(f"--{flag}={value}" for flag, value in given.items()), *flags]
-    script = Path(__file__).parent.parent / f"{name.replace('-', '_')}.py"
-    contenders: dict[str, Job] = {
-        OURS: in_python,
-        "the command": partial(_run, [_COMMAND, name, *flags]),
-        "the script": partial(_run, [sys.executable, str(script), *flags]),
-        "transformers": partial(in_python, decoder=TransformersContinuation(bench)),
-    }
-    bench.compare(f"experiment {name}", contenders)
+    given = {"model": bench.options.model, "device": bench.device, "dtype": str(bench.dtype).split(".")[1]}
+    name, *flags = [*command.split(), *(f"--{flag}={value}" for flag, value in given.items())]
+    contenders: dict[str, Job] = {OURS: in_python, "the command": partial(_run, [_COMMAND, name, *flags])}
+    if (script := Path(__file__).parent.parent / f"{name.replace('-', '_')}.py").exists():
+        contenders["the script"] = partial(_run, [sys.executable, str(script), *flags])
+    bench.compare(f"experiment {job}", contenders | ({"transformers": peer} if peer else {}))
 
 
 def _run(command: Sequence[str]) -> None:

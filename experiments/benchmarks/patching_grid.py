@@ -27,8 +27,7 @@ def measure(bench: Bench) -> None:
         "TransformerLens": partial(_lens_grid, bench, clean, corrupted),
         "transformers": partial(_batched_grid, bench, clean, corrupted),
     }
-    warm_up: dict[str, Job] = dict.fromkeys(["TransformerLens", "transformers"], partial(bench.plain, clean))
-    bench.compare(f"patching, {count} pairs of {len(tokens)} tokens", contenders, warm_up)
+    bench.compare(f"patching, {count} pairs of {len(tokens)} tokens", contenders)
 
 
 def _metric(logits: Tensor) -> Tensor:
