@@ -138,10 +138,11 @@ class TrainAll(TrainSettings):
     def run(self) -> None:
         from ..decoders import trained
         from ..files.outputs import exclusive
-        from ..oracle.questions import Drill, training_questions, written_questions
+        from ..oracle.questions import Drill, training_questions
         from ..oracle.sources import BUILTIN, load_instructions, load_tasks
         from ..oracle.trainer import Training
         from ..oracle.training import default_injection, train_oracle
+        from ..oracle.written import written_questions
 
         require_positive(question_texts=self.question_texts)
         with exclusive(folder := self.out):
