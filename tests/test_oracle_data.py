@@ -10,7 +10,7 @@ import parascope_tl as pt
 from parascope_tl.data.prompts import stream_passages
 from parascope_tl.oracle import written
 from parascope_tl.oracle.answers import with_opening
-from parascope_tl.oracle.evaluation import EvalSet
+from parascope_tl.oracle.eval_sets import EvalSet
 from parascope_tl.oracle.questions import Drill, as_user_turn, training_questions
 from parascope_tl.oracle.sources import load_instructions, load_passages, load_tasks
 from parascope_tl.oracle.tasks import Task, read_task, text_key, wording

@@ -17,7 +17,8 @@ from torch import Tensor
 from parascope_tl.hooks.positions import left_pad
 from parascope_tl.oracle.answers import end_of_turn
 from parascope_tl.oracle.asking import Oracle
-from parascope_tl.oracle.evaluation import EvalSet, oracle_answers
+from parascope_tl.oracle.eval_sets import EvalSet
+from parascope_tl.oracle.evaluation import oracle_answers
 from parascope_tl.oracle.questions import Drill, Question, TargetVectors, training_questions
 from parascope_tl.oracle.sources import load_tasks
 from parascope_tl.oracle.tasks import YES_NO

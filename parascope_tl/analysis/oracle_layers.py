@@ -11,22 +11,10 @@ import pandas as pd
 from ..errors import ParascopeError, require_positive
 from ..files.cache import Cache
 from ..oracle.asking import Oracle
+from ..oracle.baselines import PROBE, best_single_layer, probe_answers, probe_rows, reading_answers
 from ..oracle.config import InjectionName, Order, standard_layers
-from ..oracle.evaluation import (
-    HELD_OUT,
-    ORACLE,
-    PROBE,
-    SHUFFLED,
-    TRAINED,
-    EvalSet,
-    Evaluation,
-    best_single_layer,
-    layer_reliance,
-    oracle_answers,
-    probe_answers,
-    probe_rows,
-    reading_answers,
-)
+from ..oracle.eval_sets import EvalSet
+from ..oracle.evaluation import HELD_OUT, ORACLE, SHUFFLED, TRAINED, Evaluation, layer_reliance, oracle_answers
 from ..oracle.questions import PARAPHRASES, Drill, Question, TargetVectors, at_the_end, training_questions
 from ..oracle.tasks import Task
 from ..oracle.trainer import Training, final_loss

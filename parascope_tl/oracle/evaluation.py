@@ -1,40 +1,26 @@
 """How well an oracle answers held-out questions, beside shuffled activations, a probe and the text itself."""
 
-import random
-from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import count, cycle
-from typing import Literal, Self, get_args
+from typing import Literal
 
 import einops
 import numpy as np
 import pandas as pd
-import scipy.special
-from numpy.typing import ArrayLike
-from sklearn.linear_model import RidgeClassifierCV
-from sklearn.model_selection import KFold
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
-from ..data.chat import quoted
-from ..errors import ParascopeError, require_positive
-from ..scope import Scope
+from ..errors import ParascopeError
 from ..scoring.statistics import auroc_interval, mean_interval
-from ..text.codec import Codec
 from ..viz import plots
 from ..viz.report import with_intervals
-from .answers import candidate_scores, without_bias
 from .asking import Oracle
-from .injection import Query, request_tokens
-from .questions import PARAPHRASES, Question, TargetVectors, at_the_end, other_label
-from .tasks import YES_NO, Item, Task, asks_label, text_key, wording
+from .baselines import probe_answers, reading_answers
+from .eval_sets import FORMATS, AnswerFormat, EvalSet, require_questions
+from .injection import Query
+from .questions import PARAPHRASES, TargetVectors
+from .tasks import YES_NO, Task
 
-AnswerFormat = Literal["candidates", "yes/no"]
-FORMATS: tuple[AnswerFormat, ...] = get_args(AnswerFormat)
-ORACLE, SHUFFLED, PROBE, READING = "oracle", "shuffled activations", "linear probe", "model reads the text"
+ORACLE, SHUFFLED = "oracle", "shuffled activations"
 TRAINED, HELD_OUT, FOR_TRAINING = "trained on", "held out", "training tasks"
-_FOLDS = 5
 
 
 @dataclass(frozen=True, repr=False)
@@ -131,105 +117,6 @@ def _group(oracle: Oracle, task: Task) -> str:
     return TRAINED if (task.name in record["examples"] if record else not task.held_out) else HELD_OUT
 
 
-@dataclass(frozen=True)
-class Entry:
-    """One test text, asked about one label in several paraphrases."""
-
-    item: Item
-    asked: str
-    questions: list[Question]
-    is_yes: bool
-
-
-@dataclass(frozen=True)
-class EvalSet:
-    """The questions about one task on which an oracle and its controls are tested."""
-
-    task: Task
-    entries: list[Entry]
-    formats: tuple[AnswerFormat, ...]
-    left_out: int
-
-    @classmethod
-    def of(
-        cls,
-        codec: Codec,
-        task: Task,
-        texts: int = 250,
-        *,
-        formats: Sequence[AnswerFormat] = FORMATS,
-        paraphrases: int = PARAPHRASES,
-        window: int = 1,
-        seen: Collection[str] = (),
-        seed: int = 0,
-    ) -> Self:
-        """Up to `texts` test texts, read at their last `window` tokens. Each label is asked about rightly and wrongly
-        in turn, so that the question alone gives nothing away. `seen` holds the keys of texts to leave out."""
-        require_positive(texts=texts, window=window, paraphrases=paraphrases)
-        if not formats or not set(formats) <= set(FORMATS):
-            raise ParascopeError(f"formats must list 'candidates', 'yes/no' or both, not {formats!r:.60}.")
-        rng, labels = random.Random(f"{seed} exam {task.name}"), task.labels
-        unseen = [item for item in task.test if text_key(item.text) not in seen]
-        items = _evened(rng.sample(unseen, len(unseen)))[:texts]
-        if len(items) < 2:
-            raise ParascopeError(f"The task {task.name!r} needs two or more unseen test texts, with different labels.")
-        turns, entries = {label: cycle([True, False]) for label in labels}, []
-        # A wrong label is as common as it is a right one.
-        labels = common if len(set(common := [item.label for item in items])) > 1 else labels
-        for item in items:
-            asked = item.label if next(turns[item.label]) else other_label(labels, item.label, rng)
-            templates = task.templates(item)[: min(paraphrases, PARAPHRASES)]
-            worded = [task.question(template, item, asked) for template in templates]
-            questions = [at_the_end(codec, item.text, window, text, task.name) for text, _ in worded]
-            entries.append(Entry(item, asked, questions, worded[0][1]))
-        possible = FORMATS if task.open_question else ("yes/no",)
-        return cls(
-            task,
-            entries,
-            tuple(name for name in FORMATS if name in formats and name in possible),
-            len(task.test) - len(unseen),
-        )
-
-    def questions(self, paraphrases: int = PARAPHRASES) -> list[tuple[int, Question]]:
-        """The yes/no questions, each with the index of its entry."""
-        return [(index, asked) for index, entry in enumerate(self.entries) for asked in entry.questions[:paraphrases]]
-
-    def yes_no_table(self, method: str, asked: Sequence[tuple[int, Question]], p_yes: ArrayLike) -> pd.DataFrame:
-        """A row for each of `asked`."""
-        table = self._table(method, "yes/no", [(index, question.text) for index, question in asked], p_yes)
-        said_yes = table.p_yes > 0.5
-        return table.assign(answer=np.where(said_yes, *YES_NO), is_right=said_yes == table.is_yes, chance=0.5)
-
-    def candidates_table(self, method: str, probabilities: np.ndarray) -> pd.DataFrame:
-        """A row for each entry, from the probability of each of the task's labels."""
-        labels, asked = self.task.labels, [(index, self.task.open_question) for index in range(len(self.entries))]
-        p_asked = [row[labels.index(entry.asked)] for row, entry in zip(probabilities, self.entries, strict=True)]
-        answers = np.array(labels)[probabilities.argmax(axis=1)]
-        is_right = answers == np.array([entry.item.label for entry in self.entries])
-        table = self._table(method, "candidates", asked, p_asked)
-        return table.assign(answer=answers, is_right=is_right, chance=1 / len(labels))
-
-    def _table(self, method: str, name: AnswerFormat, asked: Sequence[tuple], p_yes: ArrayLike) -> pd.DataFrame:
-        rows = [(index, self.entries[index].item.text, text, self.entries[index].is_yes) for index, text in asked]
-        table = pd.DataFrame(rows, columns=["entry", "text", "question", "is_yes"])
-        paraphrase = table.groupby("entry").cumcount()
-        return table.assign(paraphrase=paraphrase, p_yes=p_yes, task=self.task.name, method=method, format=name)
-
-
-def require_questions(eval_sets: Sequence[EvalSet]) -> list[EvalSet]:
-    """Those that can be asked in one of their formats."""
-    if not (usable := [eval_set for eval_set in eval_sets if eval_set.formats]):
-        raise ParascopeError("No task has labels that can be candidates: words, with no argument. Use 'yes/no'.")
-    return usable
-
-
-def _evened(items: Sequence[Item]) -> list[Item]:
-    """No label has more than the second commonest, since a question about a dominant one would answer itself."""
-    most = sorted([0, 0, *Counter(item.label for item in items).values()])[-2]
-    places = defaultdict[str, count](count)
-    return [item for item in items if next(places[item.label]) < most]
-
-
 def oracle_answers(oracle: Oracle, eval_set: EvalSet, vectors: TargetVectors, shuffled: bool = True) -> pd.DataFrame:
     """Its answers and, as the control, each text's first question asked of the next text's activations."""
     vectors.fill(entry.questions[0] for entry in eval_set.entries)
@@ -249,72 +136,6 @@ def oracle_answers(oracle: Oracle, eval_set: EvalSet, vectors: TargetVectors, sh
         tables += [eval_set.yes_no_table(ORACLE, asked, p_yes[: len(asked)])]
         tables += [eval_set.yes_no_table(SHUFFLED, control, p_yes[len(asked) :])] if shuffled else []
     return pd.concat(tables)
-
-
-def reading_answers(scope: Scope, eval_set: EvalSet) -> pd.DataFrame:
-    """The model with no adapter, asked just as the untrained oracle is, but with the text in place of the slot."""
-
-    def prompt(text: str, question: str) -> list[int]:
-        return request_tokens(scope.codec, f"Text: {quoted(text)}", question)
-
-    texts, tables = [entry.item.text for entry in eval_set.entries], []
-    if "candidates" in eval_set.formats:
-        question = str(eval_set.task.open_question)
-        prompts, opening = (
-            [prompt(text, question) for text in texts + wording()["references"]],
-            Oracle.untrained(scope).opening(question),
-        )
-        scores = candidate_scores(scope, prompts, eval_set.task.labels, opening=opening, any_case=True)
-        probabilities = without_bias(scores[: len(texts)], scores[len(texts) :])
-        tables.append(eval_set.candidates_table(READING, probabilities.numpy()))
-    if "yes/no" in eval_set.formats:
-        asked, instruction = eval_set.questions(), wording()["yes_no_instruction"]
-        prompts = [prompt(texts[index], instruction + asking.text) for index, asking in asked]
-        p_yes = candidate_scores(scope, prompts, YES_NO, any_case=True).softmax(dim=1)[:, 0]
-        tables.append(eval_set.yes_no_table(READING, asked, p_yes.numpy()))
-    return pd.concat(tables)
-
-
-def probe_answers(
-    vectors: TargetVectors, layers: Sequence[int], eval_set: EvalSet, texts: int, seed: int = 0
-) -> pd.DataFrame:
-    """A ridge classifier for the task's labels, fitted on up to `texts` training rows.
-
-    A task with none is cross-validated on its test texts. The probe never sees a question's argument.
-    """
-    task, tested = eval_set.task, [entry.item for entry in eval_set.entries]
-    features, tables = _features(vectors, layers, tested), []
-    if items := probe_rows(task, texts, seed):
-        scores = _label_scores(_features(vectors, layers, items), [item.label for item in items], features, task.labels)
-    else:
-        scores = _cross_validated(features, [item.label for item in tested], task.labels, seed)
-    if "candidates" in eval_set.formats:
-        tables.append(eval_set.candidates_table(PROBE, scipy.special.softmax(scores, axis=1)))
-    if "yes/no" in eval_set.formats:
-        margins = [_margin(task, entry, row) for entry, row in zip(eval_set.entries, scores, strict=True)]
-        tables.append(eval_set.yes_no_table(PROBE, eval_set.questions(1), scipy.special.expit(margins)))
-    return pd.concat(tables)
-
-
-def best_single_layer(vectors: TargetVectors, tasks: Sequence[Task], texts: int, seed: int = 0) -> int:
-    """Of the layers held, the one whose probes cross-validate best on the tasks' training rows.
-
-    The model's last layer does not count, since own-layer injection cannot read it.
-    """
-
-    def accuracy(layer: int, task: Task) -> float:
-        items = probe_rows(task, texts, seed)
-        labels = [item.label for item in items]
-        scores = _cross_validated(_features(vectors, [layer], items), labels, task.labels, seed)
-        return float(np.mean(np.array(task.labels)[scores.argmax(axis=1)] == np.array(labels)))
-
-    layers = [layer for layer in vectors.layers if layer < vectors.target.n_layers - 1]
-    return max(layers, key=lambda layer: sum(accuracy(layer, task) for task in tasks))
-
-
-def probe_rows(task: Task, texts: int, seed: int) -> list[Item]:
-    """The rows that an oracle with this seed trains on first."""
-    return task.training_rows(task.rng(seed))[:texts]
 
 
 def layer_reliance(oracle: Oracle, eval_set: EvalSet, vectors: TargetVectors) -> pd.DataFrame:
@@ -366,38 +187,3 @@ def _scores(answers: pd.DataFrame, by: list[str]) -> pd.DataFrame:
     return pd.DataFrame(rows).sort_values(
         ["format", "group"], ascending=[True, False], kind="stable", ignore_index=True
     )
-
-
-def _margin(task: Task, entry: Entry, scores: np.ndarray) -> float:
-    """How far the probe's best label that means yes is above its best that means no."""
-    template = task.templates(entry.item)[0]
-    says_yes = np.array(
-        [
-            label == entry.asked if asks_label(template) else task.question(template, Item("", label), "")[1]
-            for label in task.labels
-        ]
-    )
-    return scores[says_yes].max(initial=-1) - scores[~says_yes].max(initial=-1)
-
-
-def _features(vectors: TargetVectors, layers: Sequence[int], items: Sequence[Item]) -> np.ndarray:
-    ends = [at_the_end(vectors.target.codec, item.text) for item in items]
-    vectors.fill(ends)
-    return einops.rearrange([vectors.of(end, layers) for end in ends], "row layer 1 d -> row (layer d)").float().numpy()
-
-
-def _cross_validated(features: np.ndarray, labels: Sequence[str], every: Sequence[str], seed: int) -> np.ndarray:
-    scores = np.zeros((len(labels), len(every)))
-    for known, tested in KFold(min(_FOLDS, len(labels)), shuffle=True, random_state=seed).split(features):
-        scores[tested] = _label_scores(features[known], [labels[row] for row in known], features[tested], every)
-    return scores
-
-
-def _label_scores(known: np.ndarray, labels: Sequence[str], tested: np.ndarray, every: Sequence[str]) -> np.ndarray:
-    """For each tested row and label: near 1 if the label is its own, and near -1 if not."""
-    scores = pd.DataFrame(-1.0, index=range(len(tested)), columns=list(every))
-    if len(set(labels)) > 1:
-        classifier = make_pipeline(StandardScaler(), RidgeClassifierCV(np.logspace(0, 6, 13))).fit(known, labels)
-        found = classifier.decision_function(tested)
-        scores[list(classifier.classes_)] = np.stack([-found, found], axis=1) if found.ndim == 1 else found
-    return scores.to_numpy()
