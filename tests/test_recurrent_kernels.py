@@ -34,9 +34,7 @@ def test_the_convolution_step_equals_the_librarys(rows, tokens, taps, spare, has
 
 @pytest.fixture
 def hybrid(folder_of):
-    recurrent_kernels._with_our_functions.cache_clear()
-    yield pt.Scope.load(folder_of("qwen3_5"), device="cpu", dtype="float32")
-    recurrent_kernels._with_our_functions.cache_clear()
+    return pt.Scope.load(folder_of("qwen3_5"), device="cpu", dtype="float32")
 
 
 def exchanged(scope):
@@ -52,7 +50,15 @@ def test_a_hybrid_takes_the_kernels_and_equals_the_reference_route(hybrid):
     assert hybrid.generate(prompts, **settings) == pt.Scope(hybrid.model, fast=False).generate(prompts, **settings)
 
 
-def test_a_library_function_that_does_something_else_is_kept(hybrid, monkeypatch):
-    usual = library.causal_conv1d_update
-    monkeypatch.setattr(library, "causal_conv1d_update", lambda *args: 2 * usual(*args))
+def test_a_function_that_a_user_replaces_later_is_used(hybrid, monkeypatch):
+    prompts, usual, calls = [[7, 8, 9]], library.causal_conv1d_update, []
+    hybrid.generate(prompts, max_tokens=3)
+    monkeypatch.setattr(library, "causal_conv1d_update", lambda *args: calls.append(1) or usual(*args))
+    hybrid.generate(prompts, max_tokens=3, ignore_eos=True)
+    assert len(calls) == 4
+
+
+@pytest.mark.parametrize("other", [library.causal_conv1d_fn, library.l2norm])
+def test_a_library_function_that_does_something_else_is_kept(hybrid, monkeypatch, other):
+    monkeypatch.setattr(library, "causal_conv1d_update", other)
     assert exchanged(hybrid) == set(recurrent_kernels._EXCHANGES) - {"causal_conv1d_update"}

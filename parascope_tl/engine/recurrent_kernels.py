@@ -16,17 +16,19 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
+from .changes import is_library_code
+
 State = Float[Tensor, "batch head d_key d_value"]
 _LONGEST_CHUNK = 32
 
 
 def recurrent_forwards(modules: Sequence[nn.Module]) -> dict[nn.Module, Callable[..., Tensor]]:
-    forwards = ((module, _with_our_functions(type(module).forward)) for module in modules)
-    return {
-        module: MethodType(forward, module)
-        for module, forward in forwards
-        if forward and all(weight.is_cpu for weight in module.parameters())
-    }
+    """Made for each call, so that a function which a user has replaced in the library since is never missed."""
+    forwards: dict[nn.Module, Callable[..., Tensor]] = {}
+    for module in modules:
+        if (forward := _calling_exchangeable(type(module).forward)) and all(w.is_cpu for w in module.parameters()):
+            forwards[module] = MethodType(_with_our_functions(forward), module)
+    return forwards
 
 
 def convolution_step(
@@ -98,32 +100,33 @@ _EXCHANGES: dict[str, tuple[Callable[..., Any], Callable[..., list[Tensor]]]] = 
 
 
 @cache
-def _with_our_functions(decorated: Callable[..., Any]) -> FunctionType | None:
-    """The same code with other globals, so that no other model in the process is touched.
+def _calling_exchangeable(decorated: Callable[..., Any]) -> FunctionType | None:
+    """Its decorators serve only models that are split over devices, which never get here."""
+    forward = inspect.unwrap(decorated)
+    return forward if isinstance(forward, FunctionType) and _EXCHANGES.keys() & forward.__code__.co_names else None
 
-    Its decorators serve only models that are split over devices, which never get here.
-    """
-    forward, ours = inspect.unwrap(decorated), dict[str, Any]()
-    if not isinstance(forward, FunctionType):
-        return None
-    for name in _EXCHANGES.keys() & forward.__code__.co_names & forward.__globals__.keys():
-        theirs, (make, trial) = forward.__globals__[name], _EXCHANGES[name]
-        ours |= {name: make(theirs)} if _agrees(theirs, make(theirs), trial) else {}
-    if not ours:
-        return None
-    twin = FunctionType(forward.__code__, forward.__globals__ | ours, None, forward.__defaults__, forward.__closure__)
+
+def _with_our_functions(forward: FunctionType) -> FunctionType:
+    """The same code with other globals, so that no other model in the process is touched."""
+    names = dict(forward.__globals__)
+    for name in _EXCHANGES.keys() & forward.__code__.co_names & names.keys():
+        if is_library_code(names[name]) and _agrees(name, names[name]):
+            names[name] = _EXCHANGES[name][0](names[name])
+    twin = FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
     twin.__kwdefaults__ = forward.__kwdefaults__
     return twin
 
 
-def _agrees(theirs: Callable[..., Any], ours: Callable[..., Any], trial: Callable[..., list[Tensor]]) -> bool:
+@cache
+def _agrees(name: str, theirs: Callable[..., Any]) -> bool:
     """A function of the same name may do something else, in another family or release."""
+    make, trial = _EXCHANGES[name]
 
     def run(step: Callable[..., Any]) -> Tensor:
         generator = torch.Generator().manual_seed(0)
         return torch.cat([part.flatten() for part in trial(step, lambda *size: torch.rand(size, generator=generator))])
 
     try:
-        return torch.allclose(run(theirs), run(ours), atol=1e-5)
-    except (RuntimeError, TypeError, ValueError):
+        return torch.allclose(run(theirs), run(make(theirs)), atol=1e-5)
+    except Exception:  # it may be another package's GPU kernel
         return False
