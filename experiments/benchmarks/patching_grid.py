@@ -43,17 +43,18 @@ def _lens_grid(bench: Bench, clean: Tensor, corrupted: Tensor) -> Tensor:
 
 @torch.no_grad()
 def _batched_grid(bench: Bench, clean: Tensor, corrupted: Tensor) -> Tensor:
-    """A pass for each layer, with a copy of the pairs for each position."""
+    """A pass for each layer, with a copy of the pairs for each position from the first that differs."""
     plain, (pairs, length) = bench.plain, clean.shape
-    is_patched = torch.eye(length, dtype=torch.bool, device=bench.device).repeat_interleave(pairs, 0).unsqueeze(2)
+    places = torch.eye(length, dtype=torch.bool, device=bench.device)[int((clean != corrupted).nonzero()[:, 1].min()) :]
+    is_patched, copies = places.repeat_interleave(pairs, 0).unsqueeze(2), len(places)
 
     def patch(states: Tensor, module: Any, args: tuple[Tensor]) -> Tensor:
-        return states.repeat(length, 1, 1).where(is_patched, args[0])
+        return states.repeat(copies, 1, 1).where(is_patched, args[0])
 
     grid = []
     for block, states in zip(plain.model.layers, plain(clean, output_hidden_states=True).hidden_states, strict=False):
         with block.register_forward_pre_hook(partial(patch, states)):
-            logits = plain(corrupted.repeat(length, 1), use_cache=False, logits_to_keep=1).logits
+            logits = plain(corrupted.repeat(copies, 1), use_cache=False, logits_to_keep=1).logits
         grid.append(torch.stack([_metric(run) for run in logits.split(pairs)]))
     return torch.stack(grid)
 
