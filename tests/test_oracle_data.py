@@ -103,7 +103,7 @@ def test_a_written_sentence_is_labelled_by_the_untrained_oracle(smol, monkeypatc
             answers[question.text][question.target] = smol.codec.decode(question.answer)
     assert len(answers) > 3 and all(sorted(pair.values()) == ["No", "Yes"] for pair in answers.values())
 
-    ((_, labels),) = written._labelled_pairs(smol, 2, [], 0)
+    ((_, labels),) = written._labelled_pairs(smol, 2, (), 0)
     oracle = pt.Oracle.untrained(smol)
     acts = smol.capture([list(as_user_turn(smol.codec, text)) for text in texts], oracle.sites, at=-3)
     for aspect, word, side in labels[:3]:
@@ -113,7 +113,7 @@ def test_a_written_sentence_is_labelled_by_the_untrained_oracle(smol, monkeypatc
         assert scores[side] - scores[1 - side] > 2.99
     avoided = labels[0][1]
     assert any(f" {avoided}" in question for question in answers)
-    others = written_questions(smol, 2, avoid=[f"very {avoided.upper()}"])
+    others = written_questions(smol, 2, avoid=[f"very {avoided.upper()[:5]}"])
     assert not any(re.search(rf"\b{avoided}\b", question.text) for question in others)
 
 

@@ -96,7 +96,8 @@ class FromTrained(Experiment):
         if not self.quick:
             raise ParascopeError("Give --trained, the folder that `parascope-tl paragraph-decoding` or `train` made.")
         shared: dict[str, Any] = {
-            name: getattr(self, name) for name in ("model", "device", "dtype", "date", "fast", "embedder", "seed")
+            name: getattr(self, name)
+            for name in ("model", "device", "dtype", "date", "fast", "max_speed", "embedder", "seed")
         }
         small = ParagraphDecoding(**ParagraphDecoding.quick_defaults, oracle=False, out=self.folder / "trained")
         replace(small, **shared).execute()

@@ -137,6 +137,7 @@ class OracleTrain(QuestionSettings, OracleModel):
     def run(self) -> None:
         from ..oracle.questions import Drill, training_questions
         from ..oracle.sources import BUILTIN
+        from ..oracle.tasks import held_out_labels
         from ..oracle.trainer import Training, final_loss
         from ..oracle.training import Lora, default_injection, train_oracle
         from ..oracle.written import WRITTEN_SENTENCES, written_questions
@@ -161,8 +162,7 @@ class OracleTrain(QuestionSettings, OracleModel):
             seed=self.seed,
         )
         if sentences := min(WRITTEN_SENTENCES, self.texts) * varied if self.written is None else self.written:
-            tested = [label for task in data.tasks if task.held_out for label in task.labels]
-            cache = self.out / ".cache"
+            tested, cache = held_out_labels(data.tasks), self.out / ".cache"
             questions += written_questions(scope, sentences, drill=drill, avoid=tested, seed=self.seed, cache=cache)
         oracle = train_oracle(
             scope,

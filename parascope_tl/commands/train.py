@@ -140,6 +140,7 @@ class TrainAll(TrainSettings):
         from ..files.outputs import exclusive
         from ..oracle.questions import Drill, training_questions
         from ..oracle.sources import BUILTIN, load_instructions, load_tasks
+        from ..oracle.tasks import held_out_labels
         from ..oracle.trainer import Training
         from ..oracle.training import default_injection, train_oracle
         from ..oracle.written import written_questions
@@ -157,11 +158,11 @@ class TrainAll(TrainSettings):
             # The model's own writing is more varied than the generated passages.
             passages = [doc.text for doc in corpus.take("train", -(-self.question_texts // 2), []).documents.values()]
             instructions = load_instructions(BUILTIN, self.question_texts) if scope.codec.takes_system_prompt else []
-            out, drill = folder / trained.ORACLE, Drill(window=_WINDOW)
+            out, drill, tasks = folder / trained.ORACLE, Drill(window=_WINDOW), load_tasks()
             is_own_layer = default_injection(out) == "own-layer"
             questions = training_questions(
                 scope.codec,
-                load_tasks(),
+                tasks,
                 passages,
                 instructions,
                 texts=self.question_texts,
@@ -171,7 +172,12 @@ class TrainAll(TrainSettings):
             )
             if is_own_layer:
                 questions += written_questions(
-                    scope, self.question_texts, drill=drill, seed=self.seed, cache=out / ".cache"
+                    scope,
+                    self.question_texts,
+                    drill=drill,
+                    avoid=held_out_labels(tasks),
+                    seed=self.seed,
+                    cache=out / ".cache",
                 )
             layers = None if is_own_layer else min(6, scope.n_layers)
             train_oracle(scope, questions, out, layers=layers, training=Training(seed=self.seed))

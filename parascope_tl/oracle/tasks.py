@@ -204,6 +204,10 @@ def read_task(path: str | Path, columns: Columns | None = None, question: str = 
     return Task.of(Path(path).stem.casefold(), rows, question)
 
 
+def held_out_labels(tasks: Sequence[Task]) -> list[str]:
+    return [label for task in tasks if task.held_out for label in task.labels]
+
+
 def keys_of_test_texts(tasks: Iterable[Task]) -> set[str]:
     return {text_key(item.text) for task in tasks for item in task.test}
 

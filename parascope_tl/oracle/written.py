@@ -40,6 +40,7 @@ _NEIGHBOURS = 3
 _ASPECTS_A_PAIR = 3
 _PAIRS_AT_ONCE = 64
 _LIKELIEST = 10
+_WORD, _STEM_LETTERS = r"[^\W\d_]{4,}", 5
 # In nats. A label must be twenty times as likely for its own sentence as for the other of the pair.
 _MARGIN = 3.0
 
@@ -66,12 +67,12 @@ def written_questions(
         scope: The model.
         sentences: How many it writes. Each gives up to seven questions, times Ns.
         drill: Where the questions' positions lie.
-        avoid: Labels whose words are never asked about, such as those of the held-out tasks.
+        avoid: Labels, such as those of the held-out tasks. No word that starts like one of theirs is asked about.
         seed: Seeds the writing and the questions.
         cache: A folder that keeps the sentences and labels, so that a resumed run has the very same.
     """
     require_positive(sentences=sentences)
-    avoided = sorted({word for label in avoid for word in label.casefold().split()})
+    avoided = tuple(sorted({word[:_STEM_LETTERS] for word in re.findall(_WORD, " ".join(avoid).casefold())}))
     make = partial(_labelled_pairs, scope, sentences, avoided, seed)
     pairs = Cache(cache).fetch([scope, sentences, avoided, seed, wording()["written"]], make) if cache else make()
     drill, rng = drill or Drill(), random.Random(f"{seed} questions")
@@ -79,7 +80,7 @@ def written_questions(
 
 
 def _labelled_pairs(
-    scope: Scope, sentences: int, avoided: Collection[str], seed: int
+    scope: Scope, sentences: int, avoided: tuple[str, ...], seed: int
 ) -> list[tuple[Pair, list[Label]]]:
     rng = random.Random(f"{seed} written")
     texts = _write_sentences(scope, sentences, rng, seed)
@@ -100,7 +101,7 @@ def _write_sentences(scope: Scope, count: int, rng: random.Random, seed: int) ->
     return [text for reply in replies if (text := reply.text.strip().strip('"'))]
 
 
-def _label(oracle: Oracle, pairs: Sequence[Pair], avoided: Collection[str], rng: random.Random) -> list[list[Label]]:
+def _label(oracle: Oracle, pairs: Sequence[Pair], avoided: tuple[str, ...], rng: random.Random) -> list[list[Label]]:
     """For a few aspects of each sentence, the likely word that stands out most against the other sentences."""
     scope, aspects = oracle.base, wording()["written"]["aspects"]
     ends = [[at_the_end(scope.codec, text) for text in pair] for pair in pairs]
@@ -118,8 +119,8 @@ def _label(oracle: Oracle, pairs: Sequence[Pair], avoided: Collection[str], rng:
             likely, margins = log_probs[row].topk(_LIKELIEST).indices, lift[row] - lift[row + 1 - 2 * side]
             best_first = likely[lift[row, likely].argsort(descending=True)].tolist()
             pieces = (scope.codec.decode_after(prompts[row], [t]) for t in best_first if margins[t] >= _MARGIN)
-            words = [piece.strip() for piece in pieces if re.fullmatch(r" [^\W\d_]{4,}", piece)]
-            labels[number] += [(name, word, side) for word in words if word.casefold() not in avoided][:1]
+            words = [piece.strip() for piece in pieces if re.fullmatch(f" {_WORD}", piece)]
+            labels[number] += [(name, word, side) for word in words if not word.casefold().startswith(avoided)][:1]
     return labels
 
 
